@@ -1,0 +1,45 @@
+"""The ``preheat`` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import preheat
+from preheat import settings
+from preheat.cli import doctor, history, run, store
+from preheat.errors import PreheatError, SettingsError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="preheat", description="A portable compile cache for torch.compile.")
+    parser.add_argument("--version", action="version", version=f"preheat {preheat.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for group in (run, history, store, doctor):
+        group.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if not hasattr(args, "command"):
+        parser.print_help()
+        return 2
+    flags = {name: value for name in settings.FIELDS if (value := getattr(args, name, None)) is not None}
+    try:
+        args.flags = {name: settings.parse(name, value, f"--{name.replace('_', '-')}") for name, value in flags.items()}
+        settings.configure(**args.flags)
+        status = int(args.command(args) or 0)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (PreheatError, OSError) as error:
+        print(f"preheat: {error}", file=sys.stderr)
+        return 2 if isinstance(error, SettingsError) else 1
+    except KeyboardInterrupt:
+        return 130

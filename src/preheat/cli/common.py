@@ -1,0 +1,85 @@
+"""Flags and output that the commands share. rich is imported only by those that print a table."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from preheat import settings
+
+STORE_SETTINGS = ("dir", "trust_dir")
+
+
+def add_command(
+    commands: Any, name: str, action: Callable[[argparse.Namespace], int | None], flags: Iterable[str] = STORE_SETTINGS
+) -> argparse.ArgumentParser:
+    about = action.__doc__ or ""
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=about.splitlines()[0], description=about, allow_abbrev=False)
+    parser.set_defaults(command=action)
+    group = parser.add_argument_group("settings")
+    for setting in flags:
+        field = settings.FIELDS[setting]
+        names = [f"--{setting.replace('_', '-')}", *(["-v"] if setting == "verbose" else [])]
+        kind: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if isinstance(field.default, bool) else {}
+        group.add_argument(*names, dest=setting, help=field.metadata["about"], **kind)
+    return parser
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def printable(text: str) -> str:
+    """Names come from users' code and from stores; none may steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, show_header=any(headings))
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 1000:
+            return f"{size:.{int(unit == 'MB')}f} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
+
+
+def duration_text(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def age_text(moment: float) -> str:
+    seconds = max(0.0, time.time() - moment)
+    for length, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return "just now"
+
+
+def count_text(count: int, noun: str, plural: str = "") -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"

@@ -1,0 +1,88 @@
+"""``preheat ls`` and ``preheat verify``."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from typing import Any
+
+from preheat import settings
+from preheat.cli import common
+
+# A temporary file older than this belongs to no write in progress.
+_ABANDONED_SECONDS = 600
+
+
+def ls(args: argparse.Namespace) -> None:
+    """List the stored entries"""
+    import msgspec
+
+    from preheat.entry.records import Entry, Quarantine
+    from preheat.runtime import stores
+    from preheat.store.cache import Cache, blob_key, digest_in
+
+    cache = Cache(stores.local(), readonly=True)
+    sizes = {item.key: item.size for item in cache.store.scan()}
+    quarantined = {key.split("/")[1] for key, _ in cache.every(Quarantine)}
+    listed = [
+        {
+            "id": digest_in(key)[:12],
+            "name": entry.name,
+            "state": "quarantined" if entry.program in quarantined else "graph" if entry.program else f"{entry.action} (no graph)",
+            "inputs": entry.inputs,
+            "target": msgspec.structs.asdict(entry.target),
+            "bytes": sum(sizes.get(name, 0) for name in (key, *map(blob_key, entry.blobs))),
+            "compile_seconds": entry.seconds,
+            "created": entry.created,
+        }
+        for key, entry in sorted(cache.every(Entry), key=lambda pair: (pair[1].name, pair[1].created))
+        if entry.program or args.all
+    ]
+    if args.json:
+        common.print_json(listed)
+    elif not listed:
+        print(f"The store at {stores.folder()} has no entries.")
+    else:
+        common.print_table(("frame", "inputs", "built for", "size", "compile", "stored"), map(_row, listed), right=[3, 4])
+
+
+def _row(entry: dict[str, Any]) -> tuple[str, ...]:
+    target = entry["target"]
+    return (
+        entry["name"] + ("" if entry["state"] == "graph" else f" [{entry['state']}]"),
+        "\n".join(entry["inputs"]),
+        f"torch {target['torch'].partition(' ')[0]}, {target['gpu'] or target['label']}",
+        common.size_text(entry["bytes"]),
+        common.duration_text(entry["compile_seconds"]),
+        common.age_text(entry["created"]) if entry["created"] else "",
+    )
+
+
+def verify(args: argparse.Namespace) -> int:
+    """Find damage in the store, and remove it
+
+    With --readonly, nothing is removed, and the exit code is 1 if there is damage.
+    """
+    from preheat.runtime import stores
+    from preheat.store.verify import verify as find_damage
+
+    store = stores.local()
+    findings = find_damage(store)
+    keep = settings.current().readonly or not stores.is_writable(store.root)
+    for key, damage in findings.damaged.items():
+        print(f"{'damaged' if keep else 'removed'}: {key[:60]}: {damage}")
+        if not keep:
+            store.delete(key)
+    for file in [] if keep else store.leftovers():
+        if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
+            file.unlink(missing_ok=True)
+    newer = f", {findings.newer} from a later release left alone" if findings.newer else ""
+    print(f"{common.count_text(findings.checked, 'object')} checked, {len(findings.damaged)} damaged{newer}")
+    return int(keep and bool(findings.damaged))
+
+
+def add_commands(commands: Any) -> None:
+    parser = common.add_command(commands, "ls", ls)
+    parser.add_argument("-a", "--all", action="store_true", help="include frames that hold no graph")
+    common.add_json_flag(parser)
+    common.add_command(commands, "verify", verify, (*common.STORE_SETTINGS, "readonly"))

@@ -1,0 +1,89 @@
+"""What happened in this process."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import os
+import threading
+from dataclasses import dataclass, field
+
+
+class Outcome(enum.StrEnum):
+    DIRECT_HIT = "direct_hit"
+    GRAPH_HIT = "graph_hit"
+    COMPILE = "compile"
+    EAGER_FALLBACK = "eager_fallback"
+    ERROR = "error"
+    TRACED = "traced"  # Dynamo traced the frame and found no graph in it.
+
+
+class Reason(enum.StrEnum):
+    """Why a frame had no direct hit, from the least difference to the greatest."""
+
+    SHAPE = "shape"
+    INPUT = "input"
+    VALUE = "value"
+    CODE = "code"
+    SETTINGS = "settings"
+    TARGET = "target"
+    DAMAGED = "damaged"
+    QUARANTINED = "quarantined"
+    UNSUPPORTED = "unsupported"
+    NEW = "new"
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Frames served, one per variant, not calls."""
+
+    direct_hits: int = 0
+    graph_hits: int = 0
+    compiles: int = 0
+    eager_fallbacks: int = 0
+    seconds_saved: float = 0.0
+    misses: dict[str, int] = field(default_factory=dict)
+    kernels_built: int = 0
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._outcomes: collections.Counter[str] = collections.Counter()
+        self._misses: collections.Counter[str] = collections.Counter()
+        self._saved = 0.0
+        self._kernels = 0
+
+    def add(self, outcome: str | None, reason: str | None, saved: float = 0.0, kernels_built: int = 0) -> None:
+        with self._lock:
+            self._saved += saved
+            self._kernels += kernels_built
+            if outcome is not None:
+                self._outcomes[outcome] += 1
+            if reason is not None:
+                self._misses[str(reason)] += 1
+
+    def snapshot(self) -> Stats:
+        with self._lock:
+            return Stats(
+                direct_hits=self._outcomes[Outcome.DIRECT_HIT],
+                graph_hits=self._outcomes[Outcome.GRAPH_HIT],
+                compiles=self._outcomes[Outcome.COMPILE],
+                eager_fallbacks=self._outcomes[Outcome.EAGER_FALLBACK],
+                seconds_saved=self._saved,
+                misses=dict(self._misses),
+                kernels_built=self._kernels,
+            )
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+
+process = Tally()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=process._renew_lock)
+
+
+def stats() -> Stats:
+    """The counters of this process, as they stand now."""
+    return process.snapshot()

@@ -1,0 +1,1 @@
+"""What is stored, as plain data. Nothing here imports torch or runs stored code."""

@@ -1,0 +1,115 @@
+"""A compiled graph, in the two forms that can be loaded."""
+
+from __future__ import annotations
+
+import enum
+
+from msgspec import Struct
+
+from preheat.entry.digest import ContentDigest
+
+Span = tuple[int | None, int | None]
+
+
+class Constant(Struct, frozen=True):
+    """A tensor that the program's own source spells out, such as ``torch.tensor([1, 2])``."""
+
+    dtype: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    data: bytes
+
+
+class Wrapper(Struct, frozen=True):
+    """Inductor's generated module, cut down to what ``call`` needs."""
+
+    code: bytes
+    kernels: dict[str, ContentDigest]
+    constants: dict[str, Constant]
+    operators: list[str]
+
+
+class WriteBack(Struct, frozen=True):
+    """An input whose new state comes out of the graph, and is applied to it afterwards."""
+
+    input: int
+    data: bool
+    layout: bool
+    storage: bool
+    is_leaf: bool
+
+
+class Base(enum.IntEnum):
+    SAME_INPUT = 0
+    VIEW_OF_INPUT = 1
+    VIEW_OF_RESULT = 2
+
+
+class Alias(Struct, frozen=True):
+    """An output that shares memory with an input or another result, which autograd has to know."""
+
+    output: int
+    kind: Base
+    base: int
+    requires_grad: bool
+    # Pickled view operations that lead from the base to the output; empty if they depend on dynamic sizes.
+    steps: bytes
+
+
+class Layout(Struct, frozen=True):
+    """The layout that the backward expects of a gradient: exact strides, or a memory format."""
+
+    sizes: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    memory_format: str = ""
+
+
+class Backward(Struct, frozen=True):
+    """Positions are those of the forward's results, which end with what it saves."""
+
+    wrapper: Wrapper
+    returned: int
+    saved: Span
+    saved_unchecked: Span  # Saved without autograd's check against later changes.
+    saved_sizes: Span
+    saved_inputs: list[int]  # Among the saved tensors, those that are the graph's own inputs.
+    tangents: list[tuple[int, Layout]]
+    hidden: list[int]  # Not shown to autograd: they are rebuilt as views afterwards.
+    unsafe_views: list[int]
+    non_differentiable: list[int]
+    detached_inputs: list[int]
+    tokens: int
+    deterministic: bool
+    mutates_inputs: bool
+
+
+class LeanProgram(Struct, frozen=True, tag="lean"):
+    """Loaded by preheat alone. The forward returns write-backs, then outputs, then bases of views."""
+
+    forward: Wrapper
+    backward: Backward | None
+    outputs: int
+    write_backs: list[WriteBack]
+    aliases: list[Alias]
+    version_bumps: list[int]
+    dynamic_dims: list[tuple[int, list[int]]]
+    tokens: int
+    without_autocast: bool
+    grad_mode_after: bool | None
+
+
+class TorchProgram(Struct, frozen=True, tag="torch"):
+    """Loaded by torch: its own pickle of the graph, and the C++ kernels that it will ask for, by source digest."""
+
+    pickled: bytes
+    kernels: dict[str, ContentDigest]
+
+
+Program = LeanProgram | TorchProgram
+
+
+def kernels_of(program: Program) -> set[ContentDigest]:
+    if isinstance(program, TorchProgram):
+        return set(program.kernels.values())
+    backward = program.backward.wrapper.kernels if program.backward else {}
+    return {*program.forward.kernels.values(), *backward.values()}

@@ -1,0 +1,173 @@
+"""Records: the small objects that a lookup lists.
+
+A record is the bytes ``PHR``, one byte of format version, and a MessagePack map. It is stored under
+``<kind>/<lookup key>/<SHA-256 of its bytes>`` and never changed. ``blobs`` names every blob that it needs.
+A later release may add fields with defaults without raising the version.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import ClassVar, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from preheat.entry.digest import ContentDigest
+from preheat.entry.guards import Guards
+from preheat.entry.target import Target
+from preheat.errors import Damaged, NewerFormat
+
+MAGIC = b"PHR"
+VERSION = 1
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    kind: ClassVar[str]
+    blobs: list[ContentDigest] = []
+
+
+class Action(enum.StrEnum):
+    RUN = "run"
+    # The rest are Dynamo's decisions to leave a frame alone, which the warm path cannot ask it for.
+    SKIP = "skip"
+    SKIP_ALL_BELOW = "skip all below"
+
+
+class Entry(Record, frozen=True, kw_only=True):
+    """One variant of one frame."""
+
+    kind = "entries"
+    name: str
+    action: Action
+    code: str
+    target: Target
+    created: int
+    options: dict[str, str] = {}
+    ambient: dict[str, str] = {}
+    inputs: list[str] = []
+    dynamic_dims: int = 0
+    seconds: float = 0.0
+    program: ContentDigest | None = None
+    body: ContentDigest | None = None
+    parts: ContentDigest | None = None
+
+
+class Graph(Record, frozen=True, kw_only=True):
+    """The compiled form of one traced graph."""
+
+    kind = "graphs"
+    target: Target
+    program: ContentDigest
+    shape_guards: str
+    mutated_inputs: list[int]
+    seconds: float
+
+
+class Kernel(Record, frozen=True, kw_only=True):
+    """The binary of one C++ kernel: its only blob."""
+
+    kind = "kernels"
+    target: Target
+
+
+class Tuning(Record, frozen=True, kw_only=True):
+    """The launch settings that autotuning chose for a program's Triton kernels, by path in Inductor's cache."""
+
+    kind = "autotune"
+    files: dict[str, bytes]
+
+
+class Quarantine(Record, frozen=True, kw_only=True):
+    """Marks a program whose result differed from a fresh compile's. Its lookup key is the program's digest."""
+
+    kind = "quarantine"
+    name: str
+    finding: str
+
+
+class Code(Struct, frozen=True):
+    """Marshalled code without its file name. Constants that marshal refuses are given by expression."""
+
+    marshalled: bytes
+    line_offset: int
+    constants: dict[int, str]
+
+
+class ModuleGlobal(Struct, frozen=True, tag="module"):
+    name: str
+
+
+class PathGlobal(Struct, frozen=True, tag="path"):
+    path: int
+    weak: bool
+
+
+class GraphGlobal(Struct, frozen=True, tag="graph"):
+    program: ContentDigest
+    without_modes: bool
+    # Where each input comes from, so that --check can line them up with a fresh graph's.
+    inputs: list[str]
+
+
+class ResumeGlobal(Struct, frozen=True, tag="resume"):
+    code: Code
+    imports: dict[str, str]
+    # What Dynamo needs, beside the code, to break this function's graph again.
+    metadata: dict[str, bool | list[int]]
+
+
+class RandomGlobal(Struct, frozen=True, tag="random"):
+    """Draws from Python's ``random`` that the graph takes as inputs, as one expression."""
+
+    calls: str
+
+
+Global = ModuleGlobal | PathGlobal | GraphGlobal | ResumeGlobal | RandomGlobal
+
+
+class OptimizerSetup(Struct, frozen=True):
+    """A call that creates an optimizer's state. Dynamo makes it while tracing, and then guards on that state."""
+
+    path: int
+    group: int
+    lists: int
+
+
+class Body(Struct, frozen=True):
+    """The large part of an entry, read once its record fits."""
+
+    guards: Guards
+    code: Code | None = None
+    globals: dict[str, Global] = {}
+    # Dynamo's record of which sizes vary, by input, so that a later compile goes on from there.
+    seen_sizes: dict[str, str] = {}
+    optimizer_setup: list[OptimizerSetup] = []
+
+
+R = TypeVar("R", bound=Record)
+T = TypeVar("T")
+KINDS: dict[str, type[Record]] = {kind.kind: kind for kind in (Entry, Graph, Kernel, Tuning, Quarantine)}
+
+
+def encode(record: Record) -> bytes:
+    return MAGIC + bytes([VERSION]) + msgspec.msgpack.encode(record)
+
+
+def decode(data: bytes, kind: type[R]) -> R:
+    if len(data) <= len(MAGIC) or not data.startswith(MAGIC):
+        raise Damaged("not a record")
+    if data[len(MAGIC)] > VERSION:
+        raise NewerFormat(f"it has format {data[len(MAGIC)]}, and this preheat reads up to {VERSION}; upgrade preheat")
+    return unpack(data[len(MAGIC) + 1 :], kind)
+
+
+def pack(value: object) -> bytes:
+    return msgspec.msgpack.encode(value)
+
+
+def unpack(data: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise Damaged(f"it does not fit its schema: {error}") from None

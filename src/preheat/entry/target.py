@@ -1,0 +1,110 @@
+"""What stored code requires of a machine, and whether this one has it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import mmap
+import os
+import platform
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+_V2 = frozenset({"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"})
+_V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+
+# Flags that a compiler may use unasked under -march=native. The rest describe the host, not its instructions.
+_X86_INSTRUCTIONS = re.compile(r"avx.*|amx.*|apx.*|sse.*|fma4|xop|tbm|adx|gfni|v?pclmulqdq")
+_SYMBOL_VERSION = re.compile(rb"\0((?:GLIBC|GLIBCXX|CXXABI)_\d[\d.]*)(?=\0)")
+
+
+class Target(Struct, frozen=True, omit_defaults=True):
+    torch: str
+    python: str
+    system: str
+    cpu: tuple[str, ...] = ()
+    # Versions of libc and libstdc++ symbols, such as GLIBCXX_3.4.29.
+    libraries: tuple[str, ...] = ()
+    gpu: str = ""
+    label: str = "native"
+
+
+@functools.cache
+def python_abi() -> str:
+    magic = int.from_bytes(importlib.util.MAGIC_NUMBER[:2], "little")
+    return f"{sys.implementation.cache_tag}{getattr(sys, 'abiflags', '')} (bytecode {magic})"
+
+
+@functools.cache
+def system() -> str:
+    return f"{sys.platform}-{platform.machine()}"
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            line = next(line for line in lines if line.startswith(("flags", "Features")))
+    except (OSError, StopIteration):
+        # The features are unknown, so code built here is kept to this very machine.
+        return frozenset({f"host:{platform.node()}:{sysconfig.get_platform()}"})
+    flags = frozenset(line.partition(":")[2].split())
+    if platform.machine() != "x86_64":
+        return flags
+    return frozenset(flag for flag in flags if flag in _V4 or _X86_INSTRUCTIONS.fullmatch(flag))
+
+
+def features_for(label: str) -> tuple[str, ...]:
+    return tuple(sorted(cpu_features() if label == "native" else LEVELS[label]))
+
+
+def symbol_versions(binaries: Iterable[bytes]) -> tuple[str, ...]:
+    return tuple(sorted({name.decode() for binary in binaries for name in _SYMBOL_VERSION.findall(binary)}))
+
+
+@functools.cache
+def _runtime_libraries() -> frozenset[Path]:
+    import ctypes
+
+    try:
+        ctypes.CDLL("libstdc++.so.6")
+        maps = Path("/proc/self/maps").read_text()
+    except OSError:
+        return frozenset()
+    return frozenset(map(Path, re.findall(r"(/\S*/(?:libc|libm|libstdc\+\+)[.-]\S*)$", maps, flags=re.M)))
+
+
+@functools.cache
+def has_symbol_version(name: str) -> bool:
+    libraries = [file for file in _runtime_libraries() if os.access(file, os.R_OK)]
+    for library in libraries:
+        if ("++" in library.name) == name.startswith("GLIBC_"):
+            continue
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if data.find(b"\0%b\0" % name.encode()) >= 0:
+                return True
+    # Where we cannot look, the dynamic loader makes the same check before it runs any of the code.
+    return not libraries
+
+
+def shortfalls(needs: Target, torch_build: str, gpu: str = "") -> list[str]:
+    """Why code built for ``needs`` cannot run in this process; empty if it can."""
+    pairs = [("torch", needs.torch, torch_build), ("Python", needs.python, python_abi())]
+    pairs.append(("system", needs.system, system()))
+    if needs.gpu:
+        pairs.append(("GPU", needs.gpu, gpu or "none"))
+    found = [f"it was built for {what} {built}, and this is {here}" for what, built, here in pairs if built != here]
+    if needs.system != system():
+        return found
+    if missing := sorted(set(needs.cpu) - cpu_features()):
+        found.append(f"this CPU lacks {', '.join(missing)} (the `target` setting builds for other CPUs)")
+    if missing := [name for name in needs.libraries if not has_symbol_version(name)]:
+        found.append(f"the system libraries here are too old: they lack {', '.join(missing)}")
+    return found

@@ -1,0 +1,247 @@
+"""What happens to a graph that Dynamo has traced: it is found in the store, or compiled and captured."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._inductor.exc import InvalidCxxCompiler
+from torch.fx import GraphModule
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+from preheat.counters import Outcome
+from preheat.entry import records
+from preheat.entry.digest import ContentDigest, of_content, of_inputs
+from preheat.entry.program import TorchProgram, kernels_of
+from preheat.entry.records import Graph, Record
+from preheat.errors import NotReplayable, StoreError
+from preheat.record import kernels, program
+from preheat.record.containment import Containment
+from preheat.record.graph import GraphFacts, input_facts, memory_sharing
+from preheat.replay import ambient, helpers, lookup, programs, torch_loader
+from preheat.replay.lookup import Moment
+from preheat.store.cache import Cache
+
+Compile = Callable[[GraphModule, Sequence[Any]], Any]
+
+
+@dataclass
+class Built:
+    """One graph's result. ``record`` is None if it cannot be stored."""
+
+    call: Any
+    outcome: Outcome
+    sources: list[Any]
+    facts: GraphFacts | None = None
+    record: Graph | None = None
+
+
+@dataclass
+class GraphBuilder:
+    """Builds the graphs of one frame, and gathers the records to publish for them."""
+
+    moment: Moment
+    cache: Cache | None
+    containment: Containment
+    # Off when a stored result is in doubt. torch's own caches may hold the same mistake.
+    reuse: bool = True
+    built: list[Built] = field(default_factory=list)
+    records: list[tuple[str, Record]] = field(default_factory=list)
+    blobs: dict[ContentDigest, bytes] = field(default_factory=dict)
+    faults: list[StoreError] = field(default_factory=list)
+    kernels_built: int = 0
+    # With suppress_errors, Dynamo skips a frame whose compile failed. The next process should try again.
+    failed: bool = False
+
+    def build(self, graph: GraphModule, inputs: Sequence[Any], compile: Compile) -> Built:
+        job = _Job(self, graph, inputs)
+        self.failed = True
+        built = job.stored() or job.compiled(compile)
+        self.failed = False
+        self.built.append(built)
+        return built
+
+
+class _Job:
+    def __init__(self, builder: GraphBuilder, graph: GraphModule, inputs: Sequence[Any]) -> None:
+        self.builder = builder
+        self.graph = graph
+        self.inputs = inputs
+        self.sources = [getattr(node, "_dynamo_source", None) for node in graph.graph.find_nodes(op="placeholder")]
+        self.symbols = [each for each in inputs if isinstance(each, torch.SymInt)]
+        self.context = torch._guards.TracingContext.get()
+        self.shape_env = self.context.fake_mode.shape_env
+        self.facts: GraphFacts | None = None
+        self.tag = self.key = ""
+        with builder.containment.step(), torch._C.DisableTorchFunction():
+            self._identify()
+
+    def _identify(self) -> None:
+        moment = self.builder.moment
+        if torch._inductor.config.freezing or moment.options.get("options.freezing") == "True":
+            raise NotReplayable("freezing builds the weights into the graph")
+        facts = GraphFacts(self.graph, moment.prints)
+        state = dict(moment.ambient)
+        if kernels.build_settings():
+            del state[ambient.THREADS]
+        sharing = memory_sharing(self.inputs)
+        self.tag = of_inputs(facts.digest, sorted(state.items()), sorted(moment.options.items()), sharing)
+        self.facts = facts
+        # Without a key the graph is still stored with its frame; it only cannot be found from another trace.
+        with contextlib.suppress(NotReplayable):
+            if not self.context.fakify_first_call:
+                sizes = InstructionTranslator.current_tx().output.input_source_to_sizes_strides
+                pairs = zip(self.inputs, self.sources, strict=True)
+                inputs = [input_facts(value, sizes.get(source), moment.prints) for value, source in pairs]
+                self.key = of_inputs(self.tag, inputs, self._known_about_sizes())
+
+    def _known_about_sizes(self) -> list[str]:
+        env = self.shape_env
+        asserts = (each.expr for group in env.deferred_runtime_asserts.values() for each in group)
+        known = [*(guard.expr for guard in env.guards), *asserts, *env.var_to_range.items(), *env.replacements.items()]
+        return sorted(map(str, known))
+
+    def stored(self) -> Built | None:
+        cache = self.builder.cache
+        if not (self.key and cache and self.builder.reuse):
+            return None
+        with self.builder.containment.step(fatal=False):
+            listing = cache.find(Graph, self.key)
+            self.builder.faults += listing.faults
+            for name, record in listing.records.items():
+                if self._fits(record) and not lookup.is_quarantined(cache, record.program):
+                    try:
+                        call = programs.load(cache, record.program)
+                    except StoreError as fault:
+                        self.builder.faults.append(fault)
+                        cache.discard(name)
+                        continue
+                    # Evaluated on the symbols, they become guards of this trace, as Inductor's did of the first.
+                    if self._hold(record.shape_guards, self.symbols):
+                        return Built(call, Outcome.GRAPH_HIT, self.sources, self.facts, record)
+        return None
+
+    def _hold(self, guards: str, sizes: Sequence[Any]) -> bool:
+        return not guards or bool(self.shape_env.evaluate_guards_expression(guards, sizes))
+
+    def _fits(self, record: Graph) -> bool:
+        hints = [symbol.node.hint for symbol in self.symbols]
+        if lookup.shortfalls(record.target) or (record.shape_guards and None in hints):
+            return False
+        return self._hold(record.shape_guards, hints) and self._apart(record.mutated_inputs)
+
+    def _apart(self, mutated: list[int]) -> bool:
+        others = [each for i, each in enumerate(self.inputs) if i not in mutated and isinstance(each, torch.Tensor)]
+        return not mutated or helpers.apart([self.inputs[i] for i in mutated], others)
+
+    def compiled(self, compile: Compile) -> Built:
+        on_cpu = all(each.device.type == "cpu" for each in self.inputs if isinstance(each, torch.Tensor))
+        # With symbolic floats, AOTAutograd may yet ask Dynamo for another trace, whose graph may be stored.
+        may_restart = any(symbol_is_type(each, SymT.FLOAT) for each in self.shape_env.var_to_range)
+        try:
+            if not on_cpu or may_restart or kernels.has_compiler():
+                return self._compile_and_capture(compile)
+        except Exception as error:
+            if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
+                pass
+            elif any("bw_compile" in frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)):
+                # torch compiles a backward only when it is needed, and this one may never be.
+                self.builder.containment.refuse("its backward does not compile")
+                with self._torch_caches(use=False):
+                    return Built(compile(self.graph, self.inputs), Outcome.COMPILE, self.sources)
+            else:
+                raise
+        return Built(self.graph.forward, Outcome.EAGER_FALLBACK, self.sources)
+
+    def _torch_caches(self, use: bool) -> contextlib.ExitStack:
+        """torch's caches know nothing of what the tag holds, and would serve a stale graph."""
+        stack = contextlib.ExitStack()
+        if use:
+            tag = f"{torch.compiler.config.cache_key_tag}preheat-{self.tag}"
+            stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))
+        else:
+            stack.enter_context(torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
+            off = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+            stack.enter_context(torch._functorch.config.patch(off))
+        return stack
+
+    def _compile_and_capture(self, compile: Compile) -> Built:
+        builder = self.builder
+        shelf = kernels.KernelShelf(builder.cache, builder.faults)
+        guards_before = len(self.shape_env.guards)
+        started = time.perf_counter()
+        with (
+            self._torch_caches(use=self.facts is not None and builder.reuse),
+            torch._functorch.config.patch(_STORABLE if self.facts and builder.cache else {}),
+            torch._inductor.config.patch(kernels.build_settings()),
+            torch_loader.kernels_from(shelf.request),
+            program.watching_assembly() as assembly,
+        ):
+            call = compile(self.graph, self.inputs)
+        built = Built(call, Outcome.COMPILE, self.sources, self.facts)
+        builder.kernels_built += len(shelf.built)
+        if builder.cache is not None:
+            with builder.containment.step(fatal=False):
+                builder.records += shelf.records()
+            if self.facts is not None:
+                with builder.containment.step(), torch._C.DisableTorchFunction():
+                    self._capture(built, assembly, shelf, guards_before, time.perf_counter() - started)
+            builder.blobs |= shelf.blobs
+        return built
+
+    def _capture(self, built: Built, assembly: program.Assembly, shelf: Any, guards_before: int, seconds: float) -> None:
+        builder, cache = self.builder, self.builder.cache
+        assert cache is not None and self.facts is not None
+        if assembly.metadata is None:
+            raise NotReplayable("its graph did not pass through AOTAutograd")
+        if len(assembly.metadata.input_info) != len(self.inputs) or not self._apart(assembly.mutated_inputs()):
+            raise NotReplayable("it changes an input that shares memory with another input")
+        captured = program.capture(built.call, assembly, shelf)
+        data = records.pack(captured)
+        digest = of_content(data)
+        if lookup.is_quarantined(cache, digest):
+            raise NotReplayable("--check has quarantined this very graph")
+        binaries = sorted(kernels_of(captured))
+        builder.blobs[digest] = data
+        shape_guards = self._shape_guards(guards_before)
+        built.record = Graph(
+            blobs=[digest, *binaries],
+            target=kernels.current_target([shelf.blobs[it] for it in binaries], bool(self.facts.devices - {"cpu", "meta"})),
+            program=digest,
+            shape_guards=shape_guards or "",
+            mutated_inputs=assembly.mutated_inputs(),
+            seconds=round(seconds, 2),
+        )
+        if self.key and shape_guards is not None:
+            builder.records.append((self.key, built.record))
+        if isinstance(captured, TorchProgram):
+            built.call = torch_loader.keeping_tuning(built.call, cache, digest)
+
+    def _shape_guards(self, before: int) -> str | None:
+        """The conditions on sizes that the compiled graph needs, or None if they cannot be put in terms of inputs."""
+        env = self.shape_env
+        inputs = {each.node._expr for each in self.symbols}
+        if self.context.guards_context.aotautograd_guards:
+            return None
+        if any(not guard.expr.free_symbols <= inputs for guard in env.guards[before:]):
+            return None
+        if not self.symbols:
+            return ""
+        return env.produce_guards_expression(self.symbols, guards=env.get_pruned_guards(self.symbols)) or ""
+
+
+_STORABLE: Mapping[str, bool] = {
+    # An entry holds forward and backward together: a warm process could not compile the backward later.
+    "force_non_lazy_backward_lowering": True,
+    # A backward that is compiled early cannot know whether retain_graph will want its buffers back.
+    "donated_buffer": False,
+    # These keep the graph in the form that torch's own loader reads, in case the lean one does not cover it.
+    "bundled_autograd_cache": True,
+    "bypass_autograd_cache_key": True,
+}

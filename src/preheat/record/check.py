@@ -1,0 +1,79 @@
+"""``--check``: compares a stored graph with a fresh compile of the same frame, on copies of the first inputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from preheat.record.backend import Built
+from preheat.record.bytecode import input_names
+
+# Both are Inductor's code for the same graph; they may differ in the order of a sum, but in nothing more.
+_TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_NUMBERED = re.compile(r"(?<=_)\d{6,}(_c[\d/]+)?|(?<=__builtins_dict___)\d+")
+
+
+def _copy(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    with torch.no_grad():
+        extent = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)) + 1
+        flat = value.detach().as_strided([extent if value.numel() else 0], [1]).clone()
+        copy = flat.as_strided(value.shape, value.stride()).detach().requires_grad_(value.requires_grad)
+    return copy
+
+
+def _observe(call: Callable[..., Any], inputs: Sequence[Any], order: Sequence[int]) -> dict[str, Any]:
+    """All that a graph does to copies of ``inputs``. The random state is left as it was."""
+    leaves = [_copy(each) for each in inputs]
+    # A leaf cannot be changed in place, and the real input may be no leaf.
+    copies = [it.clone() if torch.is_tensor(it) and not real.is_leaf else it for it, real in zip(leaves, inputs, strict=True)]
+    devices = sorted({each.device.index for each in inputs if torch.is_tensor(each) and each.is_cuda})
+    with torch.random.fork_rng(devices=devices), torch.set_grad_enabled(torch.is_grad_enabled()):
+        outputs = list(call(*(copies[index] for index in order)))
+        seen = {f"output {index}": each for index, each in enumerate(outputs)}
+        seen |= {f"input {index} afterwards": each for index, each in enumerate(copies)}
+        tracked = [each for each in outputs if torch.is_tensor(each) and each.grad_fn is not None]
+        wanted = {index: each for index, each in enumerate(leaves) if torch.is_tensor(each) and each.requires_grad}
+        if tracked and wanted:
+            seeds = [torch.randn_like(each) for each in tracked]
+            gradients = torch.autograd.grad(tracked, list(wanted.values()), seeds, allow_unused=True)
+            seen |= {f"the gradient of input {index}": each for index, each in zip(wanted, gradients, strict=True)}
+    return seen
+
+
+def _disagreement(stored: dict[str, Any], fresh: dict[str, Any]) -> str:
+    if stored.keys() != fresh.keys():
+        return "it has other outputs"
+    for name, expected in fresh.items():
+        tolerance = _TOLERANCE.get(getattr(expected, "dtype", None), 1e-4)
+        try:
+            torch.testing.assert_close(stored[name], expected, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+        except (AssertionError, TypeError) as error:
+            detail = next((line for line in str(error).splitlines() if "absolute" in line.lower()), str(error))
+            return f"{name} differs: {detail.splitlines()[0]}"
+    return ""
+
+
+def comparing(
+    built: Built, stored: Callable[..., Any], stored_inputs: Sequence[str], report: Callable[[str], None]
+) -> Callable[..., Any]:
+    """The fresh graph, which on its first call also tells ``report`` how the stored one disagrees, or "" if it agrees."""
+    fresh_names, stored_names = ([_NUMBERED.sub("", it) for it in names] for names in (input_names(built.sources), stored_inputs))
+    pending = True
+
+    def call(*inputs: Any) -> Any:
+        nonlocal pending
+        if pending:
+            pending = False
+            if sorted(fresh_names) != sorted(stored_names):
+                report("a fresh trace reads other inputs")
+            else:
+                order = range(len(inputs)) if fresh_names == stored_names else list(map(fresh_names.index, stored_names))
+                report(_disagreement(_observe(stored, inputs, order), _observe(built.call, inputs, range(len(inputs)))))
+        return built.call(*inputs)
+
+    return call

@@ -1,0 +1,40 @@
+"""Where Dynamo and AOTAutograd differ between the tested versions of torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from torch._dynamo import output_graph
+from torch._dynamo.bytecode_transformation import cleaned_instructions
+from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
+
+_REBUILT = ("code", "instructions", "block_target_offset_remap")
+
+
+def is_resume_code(code: types.CodeType) -> bool:
+    return code in ContinueExecutionCache.generated_code_metadata
+
+
+def resume_metadata(code: types.CodeType) -> dict[str, bool | list[int]]:
+    metadata = ContinueExecutionCache.generated_code_metadata[code]
+    return {each.name: getattr(metadata, each.name) for each in dataclasses.fields(metadata) if each.name not in _REBUILT}
+
+
+def restore_resume_metadata(code: types.CodeType, original: types.CodeType, stored: Mapping[str, Any]) -> None:
+    if not is_resume_code(code):
+        metadata = ResumeFunctionMetadata(original, cleaned_instructions(original), **stored)
+        ContinueExecutionCache.generated_code_metadata[code] = metadata
+
+
+def is_empty_graph(function: Any) -> bool:
+    """Later versions do not send a graph with no calls and no outputs to the back end."""
+    return function is getattr(output_graph, "noop_graph_call", None)
+
+
+def saved_inputs(metadata: Any) -> list[int]:
+    """Which saved tensors are the graph's own inputs. Earlier versions treat them like any other."""
+    flags = getattr(metadata, "saved_tensor_is_graph_input", None) or ()
+    return [position for position, is_input in enumerate(flags) if is_input]

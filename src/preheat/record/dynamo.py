@@ -1,0 +1,161 @@
+"""Runs Dynamo and Inductor on a frame, as torch.compile would, and stores what they make."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo import convert_frame, eval_frame, trace_rules
+from torch._dynamo.utils import orig_code_map
+
+from preheat.counters import Outcome
+from preheat.entry.records import Action, Body
+from preheat.record import compat, entry, seen_sizes, trace
+from preheat.record.backend import Built, GraphBuilder
+from preheat.record.containment import Containment
+from preheat.replay import bytecode, frames, verdict
+from preheat.replay.compat import Frame, eval_frame as evaluator
+from preheat.replay.fingerprint import Fingerprinter
+from preheat.replay.lookup import Moment
+from preheat.store.cache import Cache
+
+Inspect = Callable[[Built], Any]
+
+
+@dataclass
+class Traced:
+    verdict: Any
+    outcome: Outcome | None = None
+    unstored: str = ""
+    key: str = ""
+    saved: float = 0.0
+    kernels_built: int = 0
+    errors: list[Exception] = field(default_factory=list)
+
+
+class _Backend(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
+    builder: GraphBuilder | None = None
+    inspect: Inspect | None = None
+
+    def __call__(self, graph: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        compile = super().__call__
+        if self.builder is None or kwargs:
+            return compile(graph, inputs, **kwargs)
+        built = self.builder.build(graph, inputs, compile)
+        return built.call if self.inspect is None else self.inspect(built)
+
+
+class Compiler:
+    """Dynamo, set up with one set of torch.compile's arguments. Raises what torch.compile would for bad ones."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        mode, options, dynamic = (arguments.get(name) for name in ("mode", "options", "dynamic"))
+        self._backend = _Backend(mode, copy.copy(options), dynamic, arguments.get("name"))
+        self._context = torch._dynamo.optimize(
+            backend=self._backend,
+            nopython=arguments.get("fullgraph", False),
+            dynamic=dynamic,
+            recompile_limit=arguments.get("recompile_limit"),
+        )
+
+    def config(self) -> Any:
+        return self._context.compiler_config
+
+    def never_traces(self, frame: Frame) -> bool:
+        return bool(trace_rules.check(frame.f_code, frame=frame))
+
+    def would_skip(self, frame: Frame, is_top: bool) -> bool:
+        return not (is_top or convert_frame.has_tensor_in_frame(frame)) or frame.f_code.co_name == "__setattr__"
+
+    def unrecorded(self, frame: Frame, rest: Sequence[Any], is_top: bool) -> Any:
+        """Dynamo's own answer, under whatever stance is set."""
+        code = frame.f_code
+        if is_top:
+            convert_frame.always_optimize_code_objects[code] = True
+        if id(code) in bytecode.resumed:
+            compat.restore_resume_metadata(*bytecode.resumed[id(code)])
+        for cached in evaluator._debug_get_cache_entry_list(code):
+            if isinstance(cached.guard_manager, verdict.ReplayedGuards):
+                orig_code_map[cached.code] = code
+        with contextlib.ExitStack() as stack:
+            for enter in self._context.enter_exit_hooks:
+                stack.callback(enter())
+            return eval_frame._callback_from_stance(self._context.callback)(frame, *rest)
+
+    def trace(
+        self,
+        moment: Moment,
+        rest: Sequence[Any],
+        is_top: bool,
+        cache: Cache | None,
+        earlier: Iterable[Body],
+        reuse: bool = True,
+        inspect: Inspect | None = None,
+    ) -> Traced:
+        """``earlier`` are variants to treat as traced already. ``inspect`` may put a function in each graph's place."""
+        frame = moment.frame
+        containment = Containment()
+        builder = GraphBuilder(moment, cache, containment, reuse)
+        with convert_frame.compile_lock:
+            with containment.step():
+                # Taken before Dynamo changes any setting for the time of its work.
+                _ = moment.ambient
+                for body in earlier:
+                    seen_sizes.seed(frame, body.seen_sizes)
+            started = time.perf_counter()
+            outer = self._backend.builder, self._backend.inspect
+            self._backend.builder, self._backend.inspect = builder, inspect
+            try:
+                with trace.watching(frame) as watched:
+                    answer = self.unrecorded(frame, rest, is_top)
+            finally:
+                self._backend.builder, self._backend.inspect = outer
+            result = _summary(answer, builder)
+            if cache is not None and result.outcome is not Outcome.EAGER_FALLBACK:
+                result.key = _store(moment, watched, answer, builder, time.perf_counter() - started + result.saved)
+        result.unstored = containment.refusal
+        result.errors = [*builder.faults, *containment.errors]
+        return result
+
+    def remember_skip(self, moment: Moment, cache: Cache) -> None:
+        cache.publish(frames.identify(moment.frame).key, entry.for_untraced(moment), {})
+
+
+def _summary(answer: Any, builder: GraphBuilder) -> Traced:
+    result = Traced(answer, kernels_built=builder.kernels_built)
+    if answer.guarded_code is not None:
+        outcomes = {built.outcome for built in builder.built}
+        worst_first = (Outcome.EAGER_FALLBACK, Outcome.COMPILE, Outcome.GRAPH_HIT)
+        result.outcome = next((each for each in worst_first if each in outcomes), Outcome.TRACED)
+        result.saved = sum(it.record.seconds for it in builder.built if it.record and it.outcome is Outcome.GRAPH_HIT)
+    return result
+
+
+def _store(moment: Moment, watched: trace.Trace, answer: Any, builder: GraphBuilder, seconds: float) -> str:
+    containment, cache = builder.containment, builder.cache
+    assert cache is not None
+    lookup = frames.identify(moment.frame).key
+    assembled = None
+    # Tracing may have changed objects, and only what the guards reach may count as covered.
+    parts, moment.prints = moment.prints.parts, Fingerprinter()
+    moment.prints.parts.update(parts)
+    with containment.step(), torch._C.DisableTorchFunction():
+        if containment.refusal:
+            pass
+        elif answer.guarded_code is not None:
+            assembled = entry.for_compiled(moment, watched, answer.guarded_code.code, builder.built, seconds)
+        elif verdict.is_plain_skip(answer) and watched.attempts and not builder.failed:
+            action = Action.SKIP_ALL_BELOW if verdict.skips_below(answer) else Action.SKIP
+            assembled = entry.for_abandoned(moment, watched, action)
+    with containment.step():
+        for key, record in builder.records:
+            cache.publish(key, record, builder.blobs)
+        if assembled is not None:
+            return cache.publish(lookup, assembled.entry, builder.blobs | assembled.blobs)
+    return ""

@@ -1,0 +1,211 @@
+"""Assembles a frame's entry from its trace, and proves that the entry fits the frame that it was made from."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import sys
+import time
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._guards import Guard
+
+from preheat.entry import records
+from preheat.entry.digest import ContentDigest, of_content
+from preheat.entry.guards import Guards, Probe
+from preheat.entry.records import Action, Body, Entry, OptimizerSetup
+from preheat.errors import NotReplayable
+from preheat.record import bytecode, kernels, seen_sizes
+from preheat.record.backend import Built
+from preheat.record.guards import Translator
+from preheat.record.paths import PathTable, call_source, escaped
+from preheat.record.trace import Attempt, Trace
+from preheat.replay import ambient, bind, explain, frames
+from preheat.replay.bytecode import original_of
+from preheat.replay.fingerprint import Fingerprinter, cells, is_torch_name, nested_code, wrapped_functions
+from preheat.replay.lookup import Moment
+from preheat.replay.paths import imported_by
+
+_SHORTEST_SECRET = 8
+_SHOWN_INPUTS = 6
+
+
+class Assembled(NamedTuple):
+    entry: Entry
+    blobs: dict[ContentDigest, bytes]
+
+
+def _translator(moment: Moment, attempt: Attempt) -> Translator:
+    return Translator(PathTable(moment.frame, attempt.imports, attempt.installed), moment.prints, attempt.ordered)
+
+
+def _in_order(guards: Sequence[Any]) -> list[Any]:
+    """Guards on Dynamo's own globals come last: those are found again through the paths of the others."""
+    return sorted(guards, key=lambda guard: (guard.name.startswith("G['_") and "__import_" not in guard.name, Guard.sort_key(guard)))
+
+
+def _home(code: types.CodeType) -> Iterator[types.ModuleType]:
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("__file__") == code.co_filename:
+            yield module
+
+
+def _holds(value: Any, code: types.CodeType, depth: int = 0) -> bool:
+    if isinstance(value, types.FunctionType):
+        inner = list(cells(value).values())
+        if any(each is code for each in nested_code(value.__code__)):
+            return True
+    else:
+        inner = list(vars(value).values()) if isinstance(value, type) and depth < 2 else wrapped_functions(value) or []
+    return depth < 6 and any(_holds(each, code, depth + 1) for each in inner)
+
+
+def _is_fixed(code: types.CodeType) -> bool:
+    """True for code of torch and Python themselves, which the target identifies."""
+    folders = (torch.__path__[0], types.__file__.removesuffix("types.py"), "<frozen ")
+    return code.co_filename.startswith(folders) and (
+        "site-packages" not in code.co_filename or code.co_filename.startswith(folders[0])
+    )
+
+
+def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType], required: bool) -> None:
+    """Dynamo inlines some code without a guard on it. Every line that it traced must be in some fingerprint."""
+    own = (moment.frame.f_code, original_of(moment.frame.f_code))
+    covered = {id(each) for code in (*own, *guards.prints.covered) for each in nested_code(code)}
+    for code in {id(code): code for code in traced if id(code) not in covered and not _is_fixed(code)}.values():
+        top = code.co_qualname.partition(".")[0]
+        owner = next((module for module in _home(code) if _holds(vars(module).get(top), code)), None)
+        if owner is not None:
+            guards.fact(guards.table.attribute(guards.table.locate(owner), top), Probe.CLASS)
+        elif required:
+            raise NotReplayable(f"{code.co_qualname} was traced, and cannot be found again to see if it has changed")
+
+
+def _add_constants(guards: Translator, trace: Trace) -> None:
+    for function, args, kwargs in trace.constants:
+        path = guards.table.locate(function)
+        guards.fact(path, Probe.FUNCTION)
+        result = guards.table.add("{0}" + escaped(call_source(args, kwargs)), path)
+        if isinstance(guards.values[result], torch.Tensor):
+            raise NotReplayable(f"{guards.table.name(result)} is a tensor that was taken as a constant")
+        guards.fact(result, Probe.RESULT)
+
+
+def _add_graph(guards: Translator, built: Built) -> None:
+    assert built.facts is not None and built.record is not None
+    for target in built.facts.opaque:
+        guards.fact(guards.table.locate(target), Probe.OPAQUE)
+    for name in sorted(built.facts.operators):
+        guards.fact(guards.table.add(repr(name)), Probe.OPERATOR)
+    if built.record.mutated_inputs:
+        guards.no_overlap(built.sources, built.record.mutated_inputs)
+
+
+def _optimizer_setup(guards: Translator, trace: Trace) -> list[OptimizerSetup]:
+    calls = []
+    for optimizer, (group, *lists), named in trace.optimizer_setup:
+        if named or any(each != [] for each in lists):
+            raise NotReplayable(f"{type(optimizer).__name__} creates its state in a way that cannot be repeated")
+        index = next(index for index, each in enumerate(optimizer.param_groups) if each is group)
+        # On a GPU, Dynamo changes the group's settings first. There the entry fits once the state exists.
+        if all(parameter.is_cpu for parameter in group["params"]):
+            calls.append(OptimizerSetup(guards.table.locate(optimizer), index, len(lists)))
+    return list(dict.fromkeys(calls))
+
+
+def _imports(guards: Translator, traced: Sequence[types.CodeType]) -> list[str]:
+    steps = (step for code in {id(code): code for code in traced}.values() for step in dis.get_instructions(code))
+    named = {part for step in steps if step.opname in ("IMPORT_NAME", "IMPORT_FROM") for part in step.argval.split(".")}
+    modules = filter(None, map(imported_by, guards.table.paths))
+    return sorted(name for name in modules if is_torch_name(name) or named.intersection(name.split(".")))
+
+
+def _refuse_addresses(guards: Translator, code: types.CodeType, graphs: Sequence[Built]) -> None:
+    numbers = {each for inner in nested_code(code) for each in inner.co_consts if type(each) is int}
+    numbers.update(*(built.facts.numbers for built in graphs if built.facts))
+    if not numbers.isdisjoint(map(id, guards.pinned_objects())):
+        raise NotReplayable("its result holds the id() of an object")
+
+
+def _shown_inputs(guards: Translator, stored: Guards) -> list[str]:
+    arguments = [each for each in stored.tensors if each.is_argument][:_SHOWN_INPUTS]
+    return [f"{guards.table.name(it.path)}: {it.dtype.removeprefix('torch.')}{bind.sizes_text(it.sizes)}" for it in arguments]
+
+
+def _prove(body: Body, moment: Moment) -> None:
+    prints = Fingerprinter()
+    if bind.bind(body, moment.frame, prints) is None:
+        found = explain.differences(body.guards, moment.frame, explain.Comparison(moment.prints.parts, prints))
+        raise NotReplayable(f"its guards do not hold twice in a row{f': {found[0].text}' if found else ''}")
+
+
+def _assemble(moment: Moment, action: Action, guards: Translator, body: Body, built: Built | None, seconds: float) -> Assembled:
+    _prove(body, moment)
+    packed, parts = records.pack(body), records.pack(moment.prints.parts)
+    if any(len(secret) >= _SHORTEST_SECRET and secret in packed for secret in guards.secrets()):
+        raise NotReplayable("the value of an environment variable would be stored with it")
+    graph = built.record if built else None
+    portable = bool(kernels.build_settings())
+    entry = Entry(
+        blobs=[of_content(packed), of_content(parts), *(graph.blobs if graph else ())],
+        name=frames.identify(moment.frame).name,
+        action=action,
+        code=moment.code,
+        target=graph.target if graph else kernels.current_target([]),
+        created=int(time.time()),
+        options=dict(moment.options),
+        ambient={name: value for name, value in moment.ambient.items() if not (portable and name == ambient.THREADS)},
+        inputs=_shown_inputs(guards, body.guards),
+        dynamic_dims=sum(each.sizes.count(None) for each in body.guards.tensors) + bool(body.guards.shapes),
+        seconds=round(seconds, 2),
+        program=graph.program if graph else None,
+        body=of_content(packed),
+        parts=of_content(parts),
+    )
+    return Assembled(entry, {of_content(packed): packed, of_content(parts): parts})
+
+
+def for_compiled(moment: Moment, trace: Trace, code: types.CodeType, graphs: Sequence[Built], seconds: float) -> Assembled:
+    attempt, frame = trace.final, moment.frame
+    assert attempt is not None
+    if len(graphs) > 1:
+        raise NotReplayable("Dynamo split its graph")
+    guards = _translator(moment, attempt)
+    for guard in _in_order(attempt.guards):
+        guards.guard(guard, attempt.sizes)
+    for relation in attempt.relations:
+        guards.relation(relation)
+    _add_constants(guards, trace)
+    for built in graphs:
+        _add_graph(guards, built)
+    original = original_of(frame.f_code)
+    names = bytecode.stored_globals(code, original, frame.f_globals, attempt, graphs, guards)
+    setup = _optimizer_setup(guards, trace)
+    _cover(guards, moment, attempt.traced, required=True)
+    # Code that only an abandoned attempt saw cannot make the entry wrong, but an edit may remove a graph break.
+    _cover(guards, moment, [code for each in trace.attempts.values() for code in each.traced], required=False)
+    _refuse_addresses(guards, code, graphs)
+    stored = guards.finished(_imports(guards, attempt.traced))
+    body = Body(stored, bytecode.stored_code(code, original), names, seen_sizes.read(frame), setup)
+    return _assemble(moment, Action.RUN, guards, body, graphs[0] if graphs else None, seconds)
+
+
+def for_abandoned(moment: Moment, trace: Trace, action: Action) -> Assembled:
+    """Dynamo traced the frame and gave up. Skipping is always right, so the guards only say when to try again."""
+    attempt = max(trace.attempts.values(), key=lambda each: len(each.guards))
+    guards = _translator(moment, attempt)
+    for guard in _in_order(attempt.guards):
+        if guard.create_fn_name() not in ("TENSOR_MATCH", "SHAPE_ENV"):
+            with contextlib.suppress(NotReplayable):
+                guards.guard(guard, {})
+    _cover(guards, moment, attempt.traced, required=False)
+    return _assemble(moment, action, guards, Body(guards.finished(_imports(guards, attempt.traced))), None, 0)
+
+
+def for_untraced(moment: Moment) -> Entry:
+    """Dynamo never traces this code, whatever it is called with."""
+    name = frames.identify(moment.frame).name
+    return Entry(name=name, action=Action.SKIP, code=moment.code, target=kernels.current_target([]), created=0)

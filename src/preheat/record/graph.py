@@ -1,0 +1,142 @@
+"""Reads a graph that Dynamo traced: what it depends on beyond its guards, and the key of its compiled form."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.utils import get_static_address_type
+from torch.fx import GraphModule, Node
+
+from preheat.entry.digest import InputDigest, of_inputs
+from preheat.errors import NotReplayable
+from preheat.replay import opaque
+from preheat.replay.fingerprint import Fingerprinter, cells, is_torch_function, is_torch_name, literal, name_of
+
+# Higher-order operators whose whole meaning is in the graph. Others refer to tables that live in the process.
+_SELF_CONTAINED = frozenset(
+    {"autograd_function_apply", "tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_subgraph"}
+    | {"cond", "switch", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention", "foreach_map"}
+    | {"wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled", "hints_wrapper", "out_dtype", "print"}
+)
+_PLAIN_MODULES = ("builtins", "_operator", "operator", "math")
+
+
+def _is_torch_own(target: Any, depth: int = 0) -> bool:
+    if isinstance(target, types.FunctionType):
+        held = cells(target).values()
+        return is_torch_function(target) and depth < 6 and all(_is_torch_own(each, depth + 1) for each in held)
+    if isinstance(target, types.MethodType):
+        return _is_torch_own(target.__func__, depth) and _is_torch_own(target.__self__, depth)
+    if literal(target) is not None or isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return True
+    if not isinstance(target, type | types.BuiltinFunctionType) and not hasattr(target, "__objclass__"):
+        return False
+    home = getattr(getattr(target, "__objclass__", target), "__module__", None)
+    home = home or getattr(getattr(target, "__self__", None), "__module__", None)
+    return is_torch_name(home) or home in _PLAIN_MODULES
+
+
+class GraphFacts:
+    """Raises NotReplayable if the graph depends on something that cannot be fingerprinted."""
+
+    def __init__(self, graph: GraphModule, prints: Fingerprinter) -> None:
+        self.prints = prints
+        self.opaque: list[Any] = []
+        self.operators: set[str] = set()
+        self.numbers: set[int] = set()
+        self.devices: set[str] = set()
+        self.has_side_effects = False
+        self.digest = self._graph(graph)
+
+    def _graph(self, graph: GraphModule) -> InputDigest:
+        positions = {node: index for index, node in enumerate(graph.graph.nodes)}
+        described = [
+            (node.op, self._target(graph, node), self._argument((node.args, node.kwargs), positions), self._notes(node))
+            for node in positions
+        ]
+        policy = graph.meta.get("_checkpoint_context_fn")
+        return of_inputs(described, policy and self._callable(policy))
+
+    def _notes(self, node: Node) -> str:
+        for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):
+            if isinstance(value, torch.Tensor):
+                self.devices.add(value.device.type)
+        if "nested_region_config" in node.meta:
+            raise NotReplayable("a nested compile region has settings of its own")
+        return repr([node.meta.get(name) for name in ("custom", "recompute", "unbacked_bindings")])
+
+    def _target(self, graph: GraphModule, node: Node) -> str:
+        if node.op == "call_function":
+            return self._callable(node.target)
+        if node.op == "call_method":
+            return str(node.target)
+        if node.op in ("get_attr", "call_module"):
+            held = torch.fx.graph_module._get_attr(graph, node.target)
+            if not isinstance(held, GraphModule):
+                raise NotReplayable(f"its graph holds {name_of(held)} ({node.target}) as a constant")
+            return self._graph(held)
+        return ""
+
+    def _callable(self, target: Any) -> str:
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            if target.name() not in _SELF_CONTAINED:
+                raise NotReplayable(f"its graph uses {target.name()}, which refers to objects of this process")
+            self.has_side_effects |= target.name() == "print"
+            return target.name()
+        if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            self.has_side_effects |= "c10d" in str(target) or str(target).startswith("aten._print")
+        if names := opaque.operator_names(target):
+            self.operators.update(names)
+            self.has_side_effects |= any(map(_has_effect, names))
+            return " ".join([str(target), *(opaque.operator(self.prints, name) for name in names)])
+        if _is_torch_own(target):
+            if str(getattr(target, "__module__", "")).startswith("torch._dynamo.graph_bytecode_inputs"):
+                raise NotReplayable("its graph uses a stream, event or other object of this process")
+            return self.prints.of(target)
+        self.opaque.append(target)
+        return opaque.opaque(self.prints, target)
+
+    def _argument(self, value: Any, positions: Mapping[Node, int]) -> Any:
+        if isinstance(value, Node):
+            return positions[value]
+        if isinstance(value, tuple | list):
+            return [type(value).__name__, *(self._argument(item, positions) for item in value)]
+        if isinstance(value, dict):
+            return ["dict", *(self._argument(pair, positions) for pair in value.items())]
+        if isinstance(value, slice):
+            return ["slice", self._argument((value.start, value.stop, value.step), positions)]
+        if type(value) is int:
+            self.numbers.add(value)
+        return self._callable(value) if callable(value) else self.prints.of(value)
+
+
+def _has_effect(name: str) -> bool:
+    entry = torch._library.simple_registry.singleton.find(name)
+    return getattr(getattr(entry, "effect", None), "effect", None) is not None
+
+
+def memory_sharing(inputs: Sequence[Any]) -> list[int]:
+    """For each input, the position of the first input with the same storage."""
+    first: dict[int, int] = {}
+    return [
+        first.setdefault(each.untyped_storage()._cdata, index)
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout is torch.strided
+        else index
+        for index, each in enumerate(inputs)
+    ]
+
+
+def input_facts(value: Any, sizes: Mapping[str, Any] | None, prints: Fingerprinter) -> Any:
+    """What compilation can see of one input, with dynamic sizes as symbols."""
+    if isinstance(value, torch.SymInt):
+        return str(value)
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided or value.is_nested:
+        raise NotReplayable(f"an input of the graph is {name_of(value)}")
+    layout = (sizes["size"], sizes["stride"]) if sizes else (value.shape, value.stride())
+    base = value._base if value._is_view() else None
+    flags = (value.requires_grad, value.is_leaf, value.is_inference(), base is None, value.storage_offset())
+    keys = str(torch._C._dispatch_keys(value))
+    return (prints.of(type(value)), str(value.dtype), str(value.device), str(layout), flags, keys, get_static_address_type(value))

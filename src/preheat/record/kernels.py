@@ -1,0 +1,136 @@
+"""Keeps C++ kernels in the store one by one, so that a changed graph builds only its new ones."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config, cpp_builder, cpu_vec_isa
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from preheat import settings
+from preheat.entry import target
+from preheat.entry.digest import ContentDigest, of_content, of_inputs
+from preheat.entry.records import Kernel
+from preheat.entry.target import Target
+from preheat.errors import NotReplayable, StoreError
+from preheat.replay import compat, kernels, lookup
+from preheat.store.cache import Cache
+
+_VECTOR_BITS = {"x86-64-v2": 1, "x86-64-v3": 256, "x86-64-v4": 512}
+
+# Inductor keeps the modules that it has loaded, so a graph may use a kernel that an earlier one asked for.
+_by_source: dict[str, kernels.Kernel] = {}
+
+
+def has_compiler() -> bool:
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (InvalidCxxCompiler, OSError):
+        return False
+    return True
+
+
+def build_settings() -> dict[str, Any]:
+    """Inductor's settings for the configured target. Code for other machines must not assume our thread count."""
+    label = settings.current().target
+    if label == "native":
+        return {}
+    return {"cpp.march": label, "cpp.simdlen": _VECTOR_BITS[label], "cpp.dynamic_threads": True}
+
+
+def _vector_features() -> set[str]:
+    """Inductor adds the extensions of this CPU's vector unit to its flags, whatever -march says."""
+    asked = set(re.findall(r"-m(\S+)", cpu_vec_isa.pick_vec_isa().build_arch_flags().replace("_", "")))
+    plain = {name.replace("-", "") for name in asked}
+    return {flag for flag in target.cpu_features() if flag.replace("_", "") in plain}
+
+
+def current_target(binaries: list[bytes], on_gpu: bool = False) -> Target:
+    label = settings.current().target
+    cpu = set(target.features_for(label)) if binaries else set()
+    if binaries and label != "native":
+        with config.patch(build_settings()):
+            cpu |= _vector_features()
+    libraries = target.symbol_versions(binaries)
+    gpu = compat.gpu() if on_gpu else ""
+    return Target(compat.torch_build(), target.python_abi(), target.system(), tuple(sorted(cpu)), libraries, gpu, label)
+
+
+def _without_folders(binary: bytes) -> bytes:
+    """Blanks this machine's folders in messages and search paths. torch's libraries are loaded before any kernel."""
+    folders = (cache_dir(), os.path.dirname(torch.__path__[0]), *map(sysconfig.get_config_var, ("INCLUDEPY", "LIBDIR")))
+    for folder in sorted((os.fsencode(each) for each in folders if each), key=len, reverse=True):
+        blank = b"/" + b"_" * (len(folder) - 1)
+        # Only where a whole string of text starts with it, so that machine code is never touched.
+        binary = re.sub(rb"(?<=[\0: \"])" + re.escape(folder) + rb"(?=[/:\0])", blank, binary) if len(folder) > 7 else binary
+    return binary
+
+
+class KernelShelf:
+    """Stands between Inductor and the compiler for one graph."""
+
+    def __init__(self, cache: Cache | None, faults: list[StoreError]) -> None:
+        self.cache = cache
+        self.faults = faults
+        self.blobs: dict[ContentDigest, bytes] = {}
+        self.built: dict[str, kernels.Kernel] = {}
+
+    def request(self, source: str, build: Callable[[], Callable[[], kernels.Kernel]]) -> Callable[[], kernels.Kernel]:
+        flags = {name: repr(value) for name, value in config.get_config_copy().items() if name.startswith("cpp.")}
+        flags.pop("cpp.cxx")
+        key = of_inputs(source, flags, str(cpu_vec_isa.pick_vec_isa()))
+        if (stored := self._stored(key)) is not None:
+            _by_source[source] = stored
+            return lambda: stored
+        pending = build()
+
+        def finish() -> kernels.Kernel:
+            self.built[key] = _by_source[source] = kernel = pending()
+            return kernel
+
+        return finish
+
+    def _stored(self, key: str) -> kernels.Kernel | None:
+        if self.cache is None:
+            return None
+        with contextlib.suppress(OSError, ImportError):
+            listing = self.cache.find(Kernel, key)
+            self.faults += listing.faults
+            for name, record in listing.records.items():
+                try:
+                    if not lookup.shortfalls(record.target):
+                        self.blobs[record.blobs[0]] = self.cache.blob(record.blobs[0])
+                        return kernels.load(record.blobs[0], self.blobs.__getitem__)
+                except StoreError as fault:
+                    self.faults.append(fault)
+                    self.cache.discard(name)
+        return None
+
+    def digest(self, kernel: Any) -> ContentDigest:
+        """Takes a loaded kernel's binary into ``blobs``."""
+        digest = kernels.digest_of(kernel)
+        if digest is None:
+            binary = _without_folders(Path(kernel.__self__.__file__).read_bytes())
+            self.blobs[digest := of_content(binary)] = binary
+        elif digest not in self.blobs:
+            if self.cache is None:
+                raise NotReplayable("one of its kernels came from another store")
+            self.blobs[digest] = self.cache.blob(digest)
+        return digest
+
+    def digest_by_source(self, source: str) -> ContentDigest:
+        if source not in _by_source:
+            raise NotReplayable("one of its kernels was loaded by torch.compile before preheat saw it")
+        return self.digest(_by_source[source])
+
+    def records(self) -> list[tuple[str, Kernel]]:
+        digests = {key: self.digest(kernel) for key, kernel in self.built.items()}
+        return [(key, Kernel(blobs=[it], target=current_target([self.blobs[it]]))) for key, it in digests.items()]

@@ -1,0 +1,174 @@
+"""The state of the process that a compile depends on, apart from the frame: modes, settings and patches."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.utils._device
+
+from preheat.replay import compat
+from preheat.replay.fingerprint import Fingerprinter, is_torch_name, literal, name_of, without_dynamo_patch, wrapped_functions
+from preheat.replay.opaque import opaque
+
+THREADS = "the number of threads"
+
+_CONFIG_MODULES = (
+    "torch._dynamo.config",
+    "torch._inductor.config",
+    "torch._functorch.config",
+    "torch.compiler.config",
+    "torch.fx.experimental._config",
+)
+_VARIABLE_PREFIXES = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_DYNAMO_", "TORCH_COMPILE_", "TORCH_DYNAMIC_", "AOT_")
+# Settings that say where files go, how many workers build them, or what is logged: never what is built.
+_INCIDENTAL = (
+    "cache_dir",
+    "_cache",
+    "compile_threads",
+    "worker_",
+    "verbose",
+    "log_file",
+    "debug_dir",
+    "repro_",
+    "job_id",
+    "_pgo",
+    "pgo_",
+    "progress",
+    "precompile_headers",
+    "recompile_limit",
+    "error_on_recompile",
+)
+_STILL_MATTERS = ("force_disable_caches", "cache_key_tag")
+_PATCHABLE = ("torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft", "torch._C._nn", "math")
+_SCALAR_TYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
+
+
+def _matters(name: str) -> bool:
+    name = name.lower()
+    return name.endswith(_STILL_MATTERS) or not any(word in name for word in _INCIDENTAL)
+
+
+def _global_state() -> dict[str, str]:
+    """What Dynamo's own guard on global state holds, whatever that is in this version."""
+    state = json.loads(compat.guards.GlobalStateGuard().__getstate__())
+    autocast = state.pop("autocast_state")
+    active = [
+        f"{_SCALAR_TYPES.get(dtype, dtype)} (device type {index})"
+        for index, (dtype, enabled) in enumerate(zip(autocast["dtype"], autocast["enabled"], strict=True))
+        if enabled
+    ]
+    default_dtype = state.pop("default_dtype")
+    named = {
+        THREADS: state.pop("num_threads"),
+        "the default dtype": _SCALAR_TYPES.get(default_dtype, default_dtype),
+        "autocast": ", ".join(active) or "off",
+        "autocast's defaults": f"{autocast['dtype']} {autocast['cached_enabled']}",
+    }
+    return {name.replace("_", " "): str(value) for name, value in (state | named).items()}
+
+
+def _back_ends() -> dict[str, str]:
+    c = torch._C
+    sdpa = {
+        "flash": c._get_flash_sdp_enabled(),
+        "efficient": c._get_mem_efficient_sdp_enabled(),
+        "math": c._get_math_sdp_enabled(),
+        "cudnn": c._get_cudnn_sdp_enabled(),
+        "overrideable": c._get_overrideable_sdp_enabled(),
+    }
+    pairs = [(backend, op) for backend in ("mkldnn", "cuda") for op in ("all", "matmul", "conv", "rnn")]
+    state = {
+        "inference mode": torch.is_inference_mode_enabled(),
+        "anomaly detection": torch.is_anomaly_enabled(),
+        "the default device": torch.utils._device.CURRENT_DEVICE,
+        "the set of SDPA back ends": " ".join(name for name, enabled in sdpa.items() if enabled),
+        "the order of SDPA back ends": c._get_sdp_priority_order(),
+        "reduced precision in math SDPA": c._get_math_sdp_allow_fp16_bf16_reduction(),
+        "float32 precision": " ".join(c._get_fp32_precision_getter(*pair) for pair in [("generic", "all"), *pairs]),
+        "oneDNN (enabled, deterministic)": (c._get_mkldnn_enabled(), c._get_mkldnn_deterministic()),
+        "cuDNN (enabled, deterministic)": (c._get_cudnn_enabled(), c._get_cudnn_deterministic()),
+        "the filling of uninitialised memory": c._get_deterministic_fill_uninitialized_memory(),
+        "einsum's strategy": torch.backends.opt_einsum.enabled and torch.backends.opt_einsum.strategy,
+    }
+    return {name: str(value) for name, value in state.items()}
+
+
+def setting_value(prints: Fingerprinter, value: Any, label: str) -> str:
+    return literal(value) or opaque(prints, value, label)
+
+
+def _changed_settings() -> Iterator[tuple[str, Any]]:
+    """A module that is not imported has not been changed, except through the environment."""
+    unset = torch.utils._config_module._UNSET_SENTINEL
+    for module_name in _CONFIG_MODULES:
+        module = compat.loaded(module_name)
+        for name, setting in getattr(module, "_config", {}).items():
+            value = setting.user_override.get()
+            if value is not unset and _matters(name):
+                default = setting.default if setting.env_value_default is unset else setting.env_value_default
+                if value is not default and value != default:
+                    yield f"{module_name}.{name}", value
+    for name, text in os.environ.items():
+        if (name.startswith(_VARIABLE_PREFIXES) and _matters(name)) or name == "ATEN_CPU_CAPABILITY":
+            yield f"${name}", text
+
+
+def _is_foreign(value: Any) -> bool:
+    if (inner := wrapped_functions(value)) is not None:
+        return any(map(_is_foreign, inner))
+    if type(value) is not types.FunctionType:
+        return callable(value) and not isinstance(value, type) and not is_torch_name(type(value).__module__)
+    home = str(value.__globals__.get("__name__"))
+    return not is_torch_name(home) and home not in ("contextlib", "typing", "typing_extensions")
+
+
+def _patches(prints: Fingerprinter) -> dict[str, str]:
+    """Replaced torch functions. Dynamo puts a call of one torch function into a graph unseen, and it may call others."""
+    found = {}
+    scopes = {name: vars(module) for name in _PATCHABLE if (module := compat.loaded(name))}
+    for prefix, scope in (scopes | {"torch.Tensor": dict(vars(torch.Tensor))}).items():
+        aliases = []
+        for name, value in list(scope.items()):
+            if type(value) is types.FunctionType:
+                value = without_dynamo_patch(value)
+            if type(value) in (types.BuiltinFunctionType, types.MethodDescriptorType):
+                if value.__name__ != name:
+                    aliases.append(f"{name}={value.__name__}")
+            elif name.startswith("_") and not name.startswith("__") or (prefix, name) in _NEVER_IN_A_GRAPH:
+                continue
+            elif _is_foreign(value) and type(value).__module__ not in ("typing", "types"):
+                found[f"{prefix}.{name}"] = opaque(prints, value, f"the replaced {prefix}.{name}")
+            elif type(value) is types.FunctionType and value.__name__ != name:
+                aliases.append(f"{name}={value.__name__}")
+        found[f"the set of functions in {prefix}"] = str(literal(frozenset(aliases)))
+    for module_name, table in (("lowering", "lowerings"), ("decomposition", "decompositions")):
+        for op, function in getattr(compat.loaded(f"torch._inductor.{module_name}"), table, {}).items():
+            home = str(getattr(function, "__module__", None) or "torch").partition(".")[0]
+            if not is_torch_name(home) and home not in sys.stdlib_module_names:
+                found[f"the {module_name} of {op}"] = opaque(prints, function)
+    return found
+
+
+# Libraries replace these to watch a program. They are not called while a graph is traced.
+_NEVER_IN_A_GRAPH = {("torch", name) for name in ("compile", "save", "load", "manual_seed", "seed", "__getattr__")}
+
+
+def snapshot(prints: Fingerprinter) -> dict[str, str]:
+    state = _global_state() | _back_ends() | _patches(prints)
+    state |= {name: setting_value(prints, value, name) for name, value in _changed_settings()}
+    for index, mode in enumerate(torch_function_modes()):
+        state[f"torch function mode {index} ({name_of(type(mode))})"] = prints.of(type(mode))
+    parallel = compat.loaded("torch.nn.parallel.distributed")
+    if parallel and (active := parallel.DistributedDataParallel._get_active_ddp_module()):
+        state["DistributedDataParallel's bucket size"] = str(active.bucket_bytes_cap)
+    return state
+
+
+def torch_function_modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]

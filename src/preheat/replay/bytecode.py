@@ -1,0 +1,124 @@
+"""Brings Dynamo's rewritten bytecode back to life, with the globals that it refers to."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import marshal
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from preheat.entry.records import Body, Code, GraphGlobal, ModuleGlobal, PathGlobal, RandomGlobal, ResumeGlobal
+from preheat.replay import compat, helpers
+from preheat.replay.compat import Frame
+from preheat.replay.paths import Values
+
+_serial = itertools.count()
+
+
+class Resumed(NamedTuple):
+    """A resume function that was loaded from the store."""
+
+    code: types.CodeType
+    original: types.CodeType
+    metadata: Mapping[str, bool | list[int]]
+
+
+# By id, since code objects compare by content. One code object serves every variant that resumes at the same place.
+resumed: dict[int, Resumed] = {}
+_resume_code: dict[tuple[int, bytes], types.CodeType] = {}
+
+
+class _DynamoUtils:
+    """Stands in for ``torch._dynamo.utils``, which rewritten code calls for small things. The rest is imported."""
+
+    call_size = staticmethod(lambda tensor, dim: tensor.size(dim))
+    call_stride = staticmethod(lambda tensor, dim: tensor.stride(dim))
+    call_storage_offset = staticmethod(lambda tensor: tensor.storage_offset())
+    dict_keys_getitem = staticmethod(lambda mapping, index: list(dict.keys(mapping))[index])
+    dict_getitem = staticmethod(dict.__getitem__)
+    list_getitem = staticmethod(list.__getitem__)
+    object_new = staticmethod(object.__new__)
+    dataclass_fields = staticmethod(dataclasses.fields)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(helpers.import_module("torch._dynamo.utils"), name)
+
+
+def original_of(code: types.CodeType) -> types.CodeType:
+    """The user's own code object that a resume function continues."""
+    if id(code) in resumed:
+        return resumed[id(code)].original
+    resuming = compat.loaded("torch._dynamo.resume_execution")
+    metadata = resuming and resuming.ContinueExecutionCache.generated_code_metadata.get(code)
+    return metadata.code if metadata else code
+
+
+def forget_resume_functions() -> None:
+    _resume_code.clear()
+
+
+def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str]) -> types.CodeType:
+    def placed(code: types.CodeType) -> types.CodeType:
+        return code.replace(
+            co_filename=original.co_filename,
+            co_firstlineno=max(1, code.co_firstlineno + original.co_firstlineno - stored.line_offset),
+            co_names=tuple(names.get(name, name) for name in code.co_names),
+            co_consts=tuple(placed(each) if isinstance(each, types.CodeType) else each for each in code.co_consts),
+        )
+
+    code = placed(marshal.loads(stored.marshalled))
+    constants = list(code.co_consts)
+    for index, source in stored.constants.items():
+        constants[index] = eval(source, helpers.NAMESPACE | {"module": helpers.import_module})
+    return code.replace(co_consts=tuple(constants))
+
+
+def _resume_function(stored: ResumeGlobal, frame: Frame, original: types.CodeType) -> Any:
+    scope = frame.f_globals
+    # Dynamo may trace this function later, and expects its own names for the modules that it uses.
+    scope.update({alias: helpers.import_module(name) for alias, name in stored.imports.items()})
+    key = (id(original), stored.code.marshalled)
+    if key not in _resume_code:
+        _resume_code[key] = fresh = _revive(stored.code, original, {})
+        resumed[id(fresh)] = Resumed(fresh, original, stored.metadata)
+    code = _resume_code[key]
+    if not code.co_freevars:
+        return types.FunctionType(code, scope)
+    return lambda closure: types.FunctionType(code, scope, None, None, closure)
+
+
+def _remove(scope: dict[str, Any], names: list[str]) -> None:
+    for name in names:
+        scope.pop(name, None)
+
+
+def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[GraphGlobal], Any]) -> types.CodeType:
+    """The code to run in place of the frame's. Its globals get names that no live compile can collide with."""
+    assert body.code is not None
+    original = original_of(frame.f_code)
+    prefix = f"__preheat_{next(_serial)}"
+    installed: dict[str, Any] = {}
+    for name, stored in body.globals.items():
+        match stored:
+            case ModuleGlobal(name="torch._dynamo.utils"):
+                value: Any = _DynamoUtils()
+            case ModuleGlobal():
+                value = helpers.import_module(stored.name)
+            case PathGlobal():
+                value = weakref.ref(values[stored.path]) if stored.weak else values[stored.path]
+            case GraphGlobal():
+                value = load_graph(stored)
+            case ResumeGlobal():
+                value = _resume_function(stored, frame, original)
+            case RandomGlobal():
+                value = eval(f"lambda: {stored.calls}", helpers.NAMESPACE)
+                compat.never_compile(value.__code__)
+        installed[prefix + name] = value
+    code = _revive(body.code, original, {name: prefix + name for name in body.globals})
+    compat.never_compile(code)
+    frame.f_globals.update(installed)
+    weakref.finalize(code, _remove, frame.f_globals, list(installed)).atexit = False
+    return code

@@ -1,0 +1,181 @@
+"""Says how a frame differs from a stored entry, in the user's terms."""
+
+from __future__ import annotations
+
+import os
+import re
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from preheat.counters import Reason
+from preheat.entry.guards import Check, Guards, Hold, Parts, Probe
+from preheat.errors import NotReplayable
+from preheat.replay.bind import fact_fingerprint, pin_fingerprint, tensor_differences
+from preheat.replay.compat import Frame
+from preheat.replay.fingerprint import Fingerprinter
+from preheat.replay.paths import Unreachable, Values, expression, imported_by, spelled
+
+_FUNCTION_PARTS = {"code": "{} was edited", "defaults": "the defaults of {} were edited"}
+
+
+class Difference(NamedTuple):
+    reason: Reason
+    text: str
+
+
+def place(code: types.CodeType) -> str:
+    """File and line, without the folders that belong to this machine."""
+    file = code.co_filename.rpartition("site-packages/")[2]
+    if os.path.isabs(file):
+        relative = os.path.relpath(file)
+        file = os.path.basename(file) if relative.startswith("..") else relative
+    return f"{file}:{code.co_firstlineno}"
+
+
+class Comparison:
+    """Compares stored fingerprints with live ones, down to the parts that differ."""
+
+    def __init__(self, stored: Mapping[str, Parts], prints: Fingerprinter) -> None:
+        self.stored = stored
+        self.prints = prints
+
+    def of(self, subject: str, before: str | None, now: str | None, reason: Reason) -> Iterator[Difference]:
+        if before == now:
+            return
+        old, new = self.stored.get(before or ""), self.prints.parts.get(now or "")
+        if old is not None and new is not None and old.label == new.label:
+            yield from self._inside(subject, old, new, self.prints.objects[now or ""], reason)
+            return
+        was, is_now = (old.label if old else before or "unset"), (new.label if new else now or "unset")
+        if "#" not in was + is_now:
+            yield Difference(reason, f"{subject} is {is_now} (stored: {was})")
+        else:
+            yield Difference(reason, f"{subject} {'was removed' if not now else 'has changed' if before else 'is new'}")
+
+    def _inside(self, subject: str, old: Parts, new: Parts, live: Any, reason: Reason) -> Iterator[Difference]:
+        code = live.__code__ if isinstance(live, types.FunctionType) else live
+        for name in dict.fromkeys([*new.parts, *old.parts]):
+            before, now = old.parts.get(name), new.parts.get(name)
+            if before == now:
+                continue
+            if isinstance(code, types.CodeType) and name in _FUNCTION_PARTS:
+                named = new.label if code is not live else self._function_name(code) or new.label
+                yield Difference(Reason.CODE, f"{_FUNCTION_PARTS[name].format(named)} ({place(code)})")
+            elif new.label.startswith("class "):
+                member = f"{new.label.removeprefix('class ')}.{name}"
+                if before is None or now is None:
+                    yield Difference(Reason.CODE, f"{member} was {'added' if now else 'removed'}")
+                else:
+                    yield from self.of(member, before, now, Reason.CODE)
+            elif new.label.startswith("what "):
+                yield from self.of(f"{name} (part of {new.label})", before, now, Reason.CODE)
+            elif new.label.startswith("the operator "):
+                yield from self.of(f"the {name} of {new.label}", before, now, Reason.CODE)
+            elif isinstance(live, type):
+                if name == "bases":
+                    yield Difference(Reason.CODE, f"the base classes of {new.label} have changed")
+                elif before and now:
+                    yield from self.of(name, before, now, Reason.CODE)
+            else:
+                yield from self.of(f"{subject} ({name})", before, now, reason)
+
+    def _function_name(self, code: types.CodeType) -> str:
+        owners = self.prints.objects.items()
+        return next((self.prints.parts[key].label for key, it in owners if getattr(it, "__code__", None) is code), "")
+
+
+class _Explainer:
+    def __init__(self, guards: Guards, frame: Frame, comparison: Comparison) -> None:
+        self.guards = guards
+        self.values = Values(guards.paths, frame)
+        self.comparison = comparison
+        self.prints = comparison.prints
+
+    def name(self, path: int) -> str:
+        text = expression(self.guards.paths, path)
+        return spelled(re.sub(r"^type\((.*)\)$", r"the type of \1", text))
+
+    def reason(self, path: int) -> Reason:
+        text = expression(self.guards.paths, path)
+        is_argument = "L[" in text and "['_modules']" not in text and ".__dict__" not in text
+        return Reason.INPUT if is_argument else Reason.VALUE
+
+    def tensor(self, index: int) -> Iterator[Difference]:
+        check = self.guards.tensors[index]
+        name = f"{'argument ' * check.is_argument}{self.name(check.path)}"
+        for what, now, before in tensor_differences(check, self.values[check.path]):
+            reason = Reason.INPUT if check.is_argument else Reason.VALUE
+            same_rank = now.count(",") == before.count(",")
+            reason = Reason.SHAPE if what in ("size", "strides") and same_rank and check.is_argument else reason
+            yield Difference(reason, f"{name} has {what} {now} (stored: {before})".replace("torch.", ""))
+
+    def shape(self, index: int) -> Iterator[Difference]:
+        check = self.guards.shapes[index]
+        if not self.values.passes(check):
+            now = ", ".join(f"{self.name(path)} is {self.values[path]}" for path in check.paths)
+            yield Difference(Reason.SHAPE, f"{now} (stored for: {self.test(check)})")
+
+    def test(self, check: Check) -> str:
+        return check.test.format(*map(self.name, check.paths))
+
+    def check(self, index: int) -> Iterator[Difference]:
+        check = self.guards.checks[index]
+        path = check.paths[0]
+        value = self.values[path]
+        if check.pin >= 0:
+            pin = self.guards.pins[check.pin]
+            now = pin_fingerprint(self.prints, pin.hold, value)
+            reason = self.reason(path)
+            if pin.hold is Hold.VALUE and type(value) in (int, float) and reason is Reason.INPUT:
+                reason = Reason.SHAPE  # Dynamo makes a number dynamic once it has varied, like a size.
+            yield from self.comparison.of(self.name(path).removesuffix(".__code__"), pin.fingerprint, now, reason)
+        elif self.values.passes(check):
+            return
+        elif check.test.startswith("apart("):
+            yield Difference(Reason.INPUT, "a tensor that the graph changes shares memory with another input")
+        elif check.expected:
+            shown = repr(value) if value is None or type(value) in (bool, int) else f"a {type(value).__name__}"
+            hooks = re.fullmatch(r"len\((.*)\._(\w*hook)s\)", self.name(path))
+            text = f"{hooks[1]} has {shown} {hooks[2].replace('_', ' ')}(s)" if hooks else f"{self.name(path)} is {shown}"
+            yield Difference(self.reason(path), f"{text} (stored: {check.expected})")
+        else:
+            yield Difference(self.reason(path), f"it no longer holds that {self.test(check)}")
+
+    def fact(self, index: int) -> Iterator[Difference]:
+        fact = self.guards.facts[index]
+        now = fact_fingerprint(self.prints, fact.probe, self.values[fact.path])
+        reason = Reason.VALUE if fact.probe is Probe.RESULT else Reason.CODE
+        yield from self.comparison.of(self.name(fact.path), fact.fingerprint, now, reason)
+
+    def unreachable(self, error: Unreachable) -> Iterator[Difference]:
+        path = self.guards.paths[error.path]
+        if error.found:
+            yield Difference(self.reason(error.path), f"{self.name(error.path)} is a {error.found} (stored: {path.kind})")
+        elif imported_by(path) not in self.guards.imports:
+            yield Difference(self.reason(error.path), f"{self.name(error.path)} is missing")
+
+    def everything(self) -> Iterator[Difference]:
+        guards = self.guards
+        sizes_differ = False
+        steps = ((self.tensor, guards.tensors), (self.shape, guards.shapes), (self.fact, guards.facts))
+        for step, items in (*steps, (self.check, guards.checks)):
+            for index in range(0 if sizes_differ and items is guards.shapes else len(items)):
+                try:
+                    for difference in step(index):
+                        sizes_differ |= items is guards.tensors
+                        yield difference
+                except Unreachable as error:
+                    yield from self.unreachable(error)
+                except NotReplayable as error:
+                    yield Difference(Reason.UNSUPPORTED, str(error))
+
+
+def differences(guards: Guards, frame: Frame, comparison: Comparison) -> list[Difference]:
+    with torch._C.DisableTorchFunction():
+        found = list(dict.fromkeys(_Explainer(guards, frame, comparison).everything()))
+    # A value of another type fails its type's check and blocks the paths below it. Say it once.
+    retyped = {f"the type of {text.partition(' is a ')[0]} is " for _, text in found if " is a " in text}
+    return [Difference(reason, spelled(text)) for reason, text in found if not text.startswith(tuple(retyped))]

@@ -1,0 +1,99 @@
+"""What a frame is called, and where its entries are kept."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from preheat.entry.digest import InputDigest, of_inputs
+from preheat.replay import trampoline
+from preheat.replay.compat import Frame
+from preheat.replay.fingerprint import cells, code_name, is_torch_name, module_name, name_of
+
+_MAX_INPUTS = 64
+
+
+class Identity(NamedTuple):
+    name: str
+    # Holds no code digest, so that the entries of an edited function are found, and can explain the miss.
+    key: InputDigest
+
+
+def _wrapped_names(function: Any, depth: int = 0) -> Iterator[str]:
+    if isinstance(function, types.FunctionType) and depth < 8:
+        yield name_of(function)
+        for held in cells(function).values():
+            yield from _wrapped_names(held, depth + 1)
+
+
+def identify(frame: Frame) -> Identity:
+    """One decorator's wrapper is the top frame of many models, so what it wraps and who owns it are in the key."""
+    code, local = frame.f_code, frame.f_locals
+    module = module_name(frame.f_globals.get("__name__"))
+    name = f"{module}.{code_name(code)}"
+    if is_torch_name(module):
+        return Identity(name, of_inputs(name))
+    if frame.f_globals is vars(trampoline):
+        model = local["model"]
+        model = getattr(model, "__self__", model) if isinstance(model, types.MethodType) else model
+        name = name_of(model if hasattr(model, "__qualname__") else type(model))
+        return Identity(_shown(name), of_inputs("trampoline", name))
+    wrapped = [each for cell in code.co_freevars for each in _wrapped_names(local.get(cell))]
+    first = local.get(code.co_varnames[0]) if code.co_varnames else None
+    first = first[0] if type(first) is tuple and first else first
+    owner = name_of(type(first)) if isinstance(first, torch.nn.Module) else ""
+    key = of_inputs(name, wrapped, owner)
+    if wrapped and "<locals>" in name:
+        name = next((each for each in reversed(wrapped) if "<locals>" not in each), name)
+    return Identity(_shown(name), key)
+
+
+def _shown(name: str) -> str:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    if script and name.startswith("__main__."):
+        return os.path.splitext(os.path.basename(script))[0] + name.removeprefix("__main__")
+    return name
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What a value holds in plain containers."""
+    waiting, seen = [value], set()
+    while waiting:
+        value = waiting.pop()
+        if type(value) is not list and type(value) is not dict and not issubclass(type(value), tuple):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            waiting.extend(value.values() if type(value) is dict else value)
+
+
+def may_use_tensors(frame: Frame) -> bool:
+    """False for a frame with no sign of tensors, which Dynamo would leave alone without tracing it."""
+    numpy = sys.modules.get("numpy")
+    arrays = (numpy.ndarray, numpy.generic) if numpy else ()
+    for value in map(frame.f_globals.get, frame.f_code.co_names):
+        if issubclass(type(value), arrays) or (
+            isinstance(value, types.ModuleType) and (value is numpy or is_torch_name(value.__name__))
+        ):
+            return True
+    return any(
+        issubclass(type(value), (torch.Tensor, torch.nn.Module, *arrays))
+        or (type(value) is type and issubclass(value, torch.nn.Module))
+        for value in leaves(frame.f_locals)
+    )
+
+
+def call_signature(frame: Frame) -> tuple[Any, ...]:
+    """Tells one variant's calls from another's well enough to report each miss once."""
+    with torch._C.DisableTorchFunction():
+        inputs = [
+            (each.dtype, None if each.is_nested else each.shape) if isinstance(each, torch.Tensor) else type(each)
+            for each in itertools.islice(leaves(frame.f_locals), _MAX_INPUTS)
+        ]
+    return (torch.is_grad_enabled(), *inputs)

@@ -1,0 +1,183 @@
+"""Finds the stored entry that fits a frame, or says how the nearest one differs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from preheat import settings
+from preheat.counters import Reason
+from preheat.entry import records, target
+from preheat.entry.guards import Parts
+from preheat.entry.records import Action, Body, Entry, Quarantine
+from preheat.errors import Damaged, NotReplayable, StoreError
+from preheat.replay import ambient, bind, compat, explain, frames
+from preheat.replay.compat import Frame
+from preheat.replay.explain import Comparison, Difference
+from preheat.replay.fingerprint import Fingerprinter, code_in_scope
+from preheat.store.cache import Cache
+
+_MAX_EXPLAINED = 12
+_MAX_DIFFERENCES = 6
+
+
+class Moment:
+    """A frame and the state of the process as it is about to run. Each part is worked out when first needed."""
+
+    def __init__(self, frame: Frame, options: Mapping[str, str]) -> None:
+        self.frame = frame
+        self.options = options
+        self.code = code_in_scope(frame.f_code, frame.f_globals)
+        self.prints = Fingerprinter()
+
+    @functools.cached_property
+    def ambient(self) -> dict[str, str]:
+        return ambient.snapshot(self.prints)
+
+    def ambient_for(self, entry: Entry) -> dict[str, str]:
+        if ambient.THREADS in entry.ambient:
+            return self.ambient
+        return {name: value for name, value in self.ambient.items() if name != ambient.THREADS}
+
+
+@dataclass
+class Candidate:
+    key: str
+    entry: Entry
+    cache: Cache
+
+    @functools.cached_property
+    def body(self) -> Body | None:
+        return records.unpack(self.cache.blob(self.entry.body), Body) if self.entry.body else None
+
+    @functools.cached_property
+    def shortfalls(self) -> list[str]:
+        return shortfalls(self.entry.target)
+
+
+@dataclass(frozen=True)
+class Hit:
+    candidate: Candidate
+    bound: bind.Bound | None
+
+
+@dataclass
+class Miss:
+    reason: Reason
+    differences: list[str] = field(default_factory=list)
+    # Entries that differ in sizes alone. What they saw tells the next compile which sizes vary.
+    siblings: list[Body] = field(default_factory=list)
+
+
+def shortfalls(needs: target.Target) -> list[str]:
+    found = target.shortfalls(needs, compat.torch_build(), compat.gpu() if needs.gpu else "")
+    # A build for other machines must not be satisfied by code that runs only here.
+    if (wanted := settings.current().target) not in ("native", needs.label):
+        found.append(f"it was built for the target {needs.label}, and the setting asks for {wanted}")
+    return found
+
+
+def is_quarantined(cache: Cache, program: str) -> bool:
+    return bool(cache.store.list(f"{Quarantine.kind}/{program}"))
+
+
+class Candidates:
+    """The entries under one frame's key, the most specific first."""
+
+    def __init__(self, cache: Cache, key: str) -> None:
+        self.cache = cache
+        self.key = key
+        self.all: list[Candidate] = []
+        self.faults: list[StoreError] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        listing = self.cache.find(Entry, self.key)
+        known = {candidate.key: candidate for candidate in self.all}
+        self.all = [known.get(key) or Candidate(key, entry, self.cache) for key, entry in listing.records.items()]
+        self.all.sort(key=lambda it: (it.entry.action is not Action.RUN, it.entry.dynamic_dims, -it.entry.created))
+        self.faults += listing.faults
+
+    def reject(self, candidate: Candidate, fault: StoreError) -> None:
+        self.all.remove(candidate)
+        self.faults.append(fault)
+        if isinstance(fault, Damaged):
+            self.cache.discard(candidate.key)
+
+    def hits(self, moment: Moment) -> Iterator[Hit]:
+        for candidate in list(self.all):
+            try:
+                if (hit := _try(candidate, moment)) is not None:
+                    yield hit
+            except Damaged as fault:
+                self.reject(candidate, fault)
+            except NotReplayable:
+                return
+
+    def explain(self, moment: Moment) -> Miss:
+        likely = sorted(self.all, key=lambda it: (bool(it.shortfalls), it.entry.code != moment.code, -it.entry.created))
+        compared = []
+        for candidate in likely[:_MAX_EXPLAINED]:
+            try:
+                if candidate.entry.action is Action.RUN:
+                    compared.append((_differences(candidate, moment), candidate))
+            except Damaged as fault:
+                self.reject(candidate, fault)
+        if not compared:
+            return Miss(Reason.NEW)
+        order = list(Reason)
+        nearest = min(
+            (found for found, _ in compared),
+            key=lambda found: (any(it.reason is Reason.TARGET for it in found), _distance(found)),
+        )
+        texts = list(dict.fromkeys(text for _, text in sorted(nearest, key=lambda it: -order.index(it.reason))))
+        if len(texts) > _MAX_DIFFERENCES:
+            texts[_MAX_DIFFERENCES - 1 :] = [f"and {len(texts) - _MAX_DIFFERENCES + 1} more"]
+        siblings = [it.body for found, it in compared if all(each.reason is Reason.SHAPE for each in found) and it.body]
+        return Miss(max((it.reason for it in nearest), key=order.index), texts, siblings)
+
+
+def _distance(found: list[Difference]) -> tuple[int, int]:
+    """Any number of changed sizes is nearer than one change of another kind."""
+    return sum(it.reason is not Reason.SHAPE for it in found), len(found)
+
+
+def _try(candidate: Candidate, moment: Moment) -> Hit | None:
+    entry, frame = candidate.entry, moment.frame
+    if entry.code != moment.code or candidate.shortfalls:
+        return None
+    if entry.body is None:
+        return Hit(candidate, None)
+    if entry.options != moment.options or (body := candidate.body) is None:
+        return None
+    if not bind.arguments_fit(body.guards, frame) or entry.ambient != moment.ambient_for(entry):
+        return None
+    bound = bind.bind(body, frame, moment.prints)
+    return None if bound is None else Hit(candidate, bound)
+
+
+def _differences(candidate: Candidate, moment: Moment) -> list[Difference]:
+    entry, frame = candidate.entry, moment.frame
+    if candidate.shortfalls:
+        return [Difference(Reason.TARGET, text) for text in candidate.shortfalls]
+    if entry.code != moment.code:
+        name = frames.identify(frame).name.removesuffix(" (resumed)")
+        return [Difference(Reason.CODE, f"{name} was edited ({explain.place(frame.f_code)})")]
+    parts = records.unpack(candidate.cache.blob(entry.parts), dict[str, Parts]) if entry.parts else {}
+    comparison = Comparison(parts, moment.prints)
+    try:
+        states = [(entry.options, moment.options), (entry.ambient, moment.ambient_for(entry))]
+    except NotReplayable as error:
+        return [Difference(Reason.UNSUPPORTED, str(error))]
+    found = [
+        difference
+        for before, now in states
+        for name in dict.fromkeys([*now, *before])
+        for difference in comparison.of(name, before.get(name), now.get(name), Reason.SETTINGS)
+    ]
+    assert candidate.body is not None
+    guarded = explain.differences(candidate.body.guards, frame, comparison)
+    # Autocast and inference mode show in every tensor's dispatch keys as well.
+    found += [it for it in guarded if not (found and " has dispatch keys " in it.text)]
+    return found or [Difference(Reason.VALUE, "two inputs or objects are one and the same in one case, not the other")]

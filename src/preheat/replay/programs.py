@@ -1,0 +1,53 @@
+"""Loads a stored program as the function that rewritten bytecode calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from preheat.entry import records
+from preheat.entry.digest import ContentDigest
+from preheat.entry.program import LeanProgram, Program
+from preheat.replay import compat, lean, torch_loader
+from preheat.store.cache import Cache
+
+GraphCall = Callable[..., Sequence[Any]]
+
+
+def read(cache: Cache, digest: ContentDigest) -> Program:
+    program: Program = records.unpack(cache.blob(digest), Program)  # type: ignore[arg-type]
+    return program
+
+
+@contextlib.contextmanager
+def _modes_cleared() -> Iterator[None]:
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def load(cache: Cache, digest: ContentDigest, without_modes: bool = False) -> GraphCall:
+    program = read(cache, digest)
+    with _modes_cleared():
+        if isinstance(program, LeanProgram):
+            boxed = lean.load(program, cache.blob)
+        else:
+            boxed = torch_loader.load(program, digest, cache)
+    if without_modes:
+        boxed = _modes_cleared()(boxed)
+    set_eval_frame = compat.eval_frame.set_eval_frame
+
+    def call(*inputs: Any) -> Sequence[Any]:
+        prior = set_eval_frame(None)
+        try:
+            return boxed(list(inputs))
+        finally:
+            set_eval_frame(prior)
+
+    return call

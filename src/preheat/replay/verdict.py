@@ -1,0 +1,69 @@
+"""The answers that torch's frame evaluator accepts from a callback, built without Dynamo's classes."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from preheat.replay import ambient, compat
+from preheat.replay.compat import Frame
+
+_Action = compat.eval_frame._FrameAction
+_Strategy = compat.eval_frame._FrameExecStrategy
+
+
+class ReplayedGuards:
+    """What the evaluator, and Dynamo when it compiles another variant, expect of a cache entry's guards."""
+
+    def __init__(self, check: Callable[[dict[str, Any]], bool], frame: Frame, modules: dict[str, Any]) -> None:
+        self.root = compat.guards.RootGuardManager()
+        label = ["a guard of the stored entry failed; `preheat why` says which"]
+        self.root.add_global_state_guard(compat.guards.GlobalStateGuard(), label, None)
+        self.root.add_torch_function_mode_stack_guard(ambient.torch_function_modes(), label, None)
+        self.root.add_default_device_guard(label, None)
+        # An epilogue runs with __torch_function__ off, as Dynamo's own accessors do.
+        self.root.add_epilogue_lambda_guard(check, label, None)
+        self.diff_guard_root = self.root
+        self.check = self.root.check
+        self.check_verbose = self.root.check_verbose
+        # Dynamo counts recompiles apart for each module that is guarded by identity.
+        self.id_matched_objs = {name: weakref.ref(module) for name, module in modules.items()}
+        self.global_scope = {"G": frame.f_globals}
+        self.closure_vars: dict[str, Any] = {}
+        self.guard_fail_fn = self.cache_entry = self.extra_state = None
+
+    def collect_diff_guard_sources(self) -> set[str]:
+        return set()
+
+    def populate_diff_guard_manager(self) -> None:
+        """Dynamo's shortcut that checks only the guards that differ. Ours always checks them all."""
+
+
+def run(code: types.CodeType, guards: ReplayedGuards, name: str) -> Any:
+    guarded = types.SimpleNamespace(
+        code=code,
+        guard_manager=guards,
+        compile_id=torch._guards.CompileId(frame_id=None, frame_compile_id=None),
+        trace_annotation=f"Torch-Compiled Region: {name} (preheat)",
+    )
+    strategy = _Strategy(_Action.DEFAULT, _Action.DEFAULT)
+    return types.SimpleNamespace(frame_exec_strategy=strategy, apply_to_code=True, guarded_code=guarded)
+
+
+def skip(always: bool, below: bool = False) -> Any:
+    """Run the frame as it is: this once or always, and with or without the frames that it calls."""
+    strategy = _Strategy(_Action.SKIP, _Action.SKIP if below else _Action.DEFAULT)
+    return types.SimpleNamespace(frame_exec_strategy=strategy, apply_to_code=always, guarded_code=None)
+
+
+def skips_below(verdict: Any) -> bool:
+    return bool(verdict.frame_exec_strategy.recursive_action == _Action.SKIP)
+
+
+def is_plain_skip(verdict: Any) -> bool:
+    """False for a skip that holds for one call only, or that comes from the recompile limit."""
+    return bool(verdict.apply_to_code and verdict.frame_exec_strategy.cur_action == _Action.SKIP)

@@ -1,0 +1,1 @@
+"""compile(), install(), and what is done with each frame."""

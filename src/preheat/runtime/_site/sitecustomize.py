@@ -1,0 +1,23 @@
+"""``preheat run`` puts this folder on PYTHONPATH, so that the program and its Python children start with preheat."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    # A child may be another Python, in which preheat is not installed.
+    if importlib.util.find_spec("preheat") is not None:
+        from preheat.runtime.install import install
+
+        install()
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if hidden is not None and hidden.loader is not None:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(hidden)
+        hidden.loader.exec_module(module)
+
+
+_start()

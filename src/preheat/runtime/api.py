@@ -1,0 +1,100 @@
+"""``preheat.compile``."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from preheat import settings
+from preheat.counters import Reason
+from preheat.entry import target
+from preheat.errors import SettingsError
+from preheat.notices import warn_once
+from preheat.replay import compat
+from preheat.runtime import events
+from preheat.runtime.install import stock_compile
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The arguments that preheat handles, with the value of each that means "not given".
+_HANDLED = {"fullgraph": False, "dynamic": None, "mode": None, "options": None, "name": None, "recompile_limit": None}
+_INERT = {"disable": False, "isolate_recompiles": False, "shapes_spec": None, "dynamic_shapes": None}
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def _is_off(arguments: dict[str, Any]) -> bool:
+    variables = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+    return bool(
+        settings.current().disable
+        or arguments.get("disable")
+        or torch.compiler.config.force_disable_caches
+        or torch.compiler.is_exporting()
+        or any(os.environ.get(name) == "1" for name in variables)
+    )
+
+
+def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:
+    """Why preheat cannot stand in for this call of torch.compile, or "" if it can."""
+    backend = arguments.get("backend")
+    if backend is None and (registry := compat.loaded("torch._dynamo.backends.registry")):
+        backend = registry.get_default_backend()
+    if backend not in (None, "inductor"):
+        return f"its back end is {getattr(backend, '__name__', backend)}, and only Inductor's output is stored"
+    for name, value in arguments.items():
+        if name != "backend" and name not in _HANDLED and (name not in _INERT or value is not _INERT[name]):
+            return f"it was compiled with {name}="
+    for name in ("guard_filter_fn", "use_aoti"):
+        if (arguments.get("options") or {}).get(name):
+            return f"it was compiled with the option {name}"
+    for name in ("compiled_autograd", "caching_precompile", "enable_aot_compile"):
+        if getattr(compat.loaded("torch._dynamo.config"), name, False):
+            return f"torch._dynamo.config.{name} is set"
+    if isinstance(model, torch.jit.ScriptModule) or not (callable(model) or isinstance(model, classmethod)):
+        return f"it is a {type(model).__name__}"
+    return ""
+
+
+@overload
+def compile(model: F, *, on_miss: str | None = None, **arguments: Any) -> F: ...
+@overload
+def compile(model: None = None, *, on_miss: str | None = None, **arguments: Any) -> Callable[[F], F]: ...
+def compile(model: Any = None, *, on_miss: str | None = None, **arguments: Any) -> Any:
+    """``torch.compile``, with every argument of it, served from the store where an entry fits.
+
+    ``on_miss`` overrides the setting of that name for this model: "compile", "eager" or "error".
+    """
+    if on_miss is not None:
+        on_miss = str(settings.parse("on_miss", on_miss, "preheat.compile()"))
+    if model is None:
+        return functools.partial(compile, on_miss=on_miss, **arguments)
+    if not compat.is_tested() or sys.platform == "win32":
+        warn_once("version", f"torch {torch.__version__} on {sys.platform} is untested, so plain torch.compile is used")
+        return stock_compile()(model, **arguments)
+    if _is_off(arguments) or (arguments.get("mode") is not None and arguments.get("options") is not None):
+        return stock_compile()(model, **arguments)
+    if reason := _left_to_torch(model, arguments):
+        compiled = stock_compile()(model, **arguments)
+        name = getattr(model, "__qualname__", type(model).__qualname__)
+        events.report(events.make(name, None, Reason.UNSUPPORTED, unstored=reason))
+        return compiled
+    label = settings.current().target
+    if missing := sorted(set(target.features_for(label)) - target.cpu_features()):
+        raise SettingsError(f"target {label} needs {', '.join(missing)}, which this CPU lacks")
+    from preheat.runtime.wrap import Context
+
+    given = {name: copy.copy(arguments[name]) for name, unset in _HANDLED.items() if arguments.get(name, unset) != unset}
+    if given.get("mode") == "default":
+        del given["mode"]
+    context = Context(given, on_miss)
+    # Checking options needs Inductor. Where it is not loaded, the first miss checks them: no entry has bad ones.
+    if given.get("mode", "default") not in _MODES or ("options" in given and compat.loaded("torch._dynamo")):
+        context.region.compiler()
+    # torch.compile does this for the whole process, and traced code reads it.
+    torch.distributions.Distribution.set_default_validate_args(False)
+    return context.wrap(model)

@@ -1,0 +1,64 @@
+"""A compiled module, for a process that has not imported Dynamo and so has no ``OptimizedModule``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from preheat.replay import compat
+
+_OWN = frozenset({"_orig_mod", "dynamo_ctx", "forward", "get_compiler_config"})
+
+
+def _rebuild(module: torch.nn.Module, context: Any) -> Any:
+    return context.wrap(module)
+
+
+class CompiledModule(torch.nn.Module):  # type: ignore[misc]
+    """Holds the original as ``_orig_mod``, and hands every other attribute on to it."""
+
+    def __init__(self, original: torch.nn.Module, context: Any) -> None:
+        vars(self).update(vars(torch.nn.Module()), dynamo_ctx=context, forward=context(original))
+        self._modules["_orig_mod"] = original
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        # Trainers test with isinstance, and import Dynamo to do so.
+        dynamo = compat.loaded("torch._dynamo")
+        return dynamo.OptimizedModule if dynamo else CompiledModule
+
+    @property
+    def training(self) -> bool:
+        return bool(self._orig_mod.training)
+
+    def __getattr__(self, name: str) -> Any:
+        original = self._modules["_orig_mod"]
+        return original if name == "_orig_mod" else getattr(original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN or (name != "training" and hasattr(CompiledModule, name)):
+            torch.nn.Module.__setattr__(self, name, value)
+        else:
+            setattr(self._orig_mod, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _OWN or hasattr(CompiledModule, name):
+            torch.nn.Module.__delattr__(self, name)
+        else:
+            delattr(self._orig_mod, name)
+
+    def __len__(self) -> int:
+        return len(self._orig_mod)
+
+    def __bool__(self) -> bool:
+        return bool(self._orig_mod)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self._orig_mod), *_OWN})
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _rebuild, (self._orig_mod, self.dynamo_ctx)
+
+    def _get_name(self) -> str:
+        return "OptimizedModule"

@@ -1,0 +1,126 @@
+"""The frame callback. torch's evaluator calls it for each frame that no variant in its own cache fits."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import preheat
+from preheat import settings
+from preheat.replay import ambient, bytecode, compat, frames, trampoline, verdict
+from preheat.replay.compat import Frame
+from preheat.replay.fingerprint import Fingerprinter
+from preheat.runtime.after_import import after_import
+from preheat.runtime.serve import History, Visit
+
+if TYPE_CHECKING:
+    from preheat.record.dynamo import Compiler
+
+_OWN_FOLDER = os.path.dirname(preheat.__file__) + os.sep
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+_lock = threading.RLock()
+_regions: list[Region] = []
+# By id, since code objects compare by content.
+_top_code: weakref.WeakValueDictionary[int, types.CodeType] = weakref.WeakValueDictionary()
+_visited: weakref.WeakValueDictionary[int, types.CodeType] = weakref.WeakValueDictionary()
+
+
+def stance() -> str:
+    evaluator = sys.modules.get("torch._dynamo.eval_frame")
+    chosen = getattr(evaluator, "_stance", None)
+    return "default" if chosen is None else "forced back end" if chosen.backend is not None else str(chosen.stance)
+
+
+def mark_top(code: types.CodeType) -> None:
+    """The user asked for this code to be compiled, so it is, even with no tensor in sight."""
+    _top_code[id(code)] = code
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+def _hand_over_to_dynamo() -> None:
+    """torch.compiler.reset() clears the code objects that Dynamo knows of."""
+    known = sys.modules["torch._dynamo.convert_frame"].input_codes
+    for code in list(_visited.values()):
+        known.add(code)
+
+
+def _note_visit(code: types.CodeType) -> None:
+    _visited[id(code)] = code
+    if compat.loaded("torch._dynamo") is not None:
+        sys.modules["torch._dynamo.convert_frame"].input_codes.add(code)
+        # torch.compile does this at once. It keeps Dynamo out of parts of the optimizers.
+        sys.modules["torch._dynamo.eval_frame"].TorchPatcher.patch()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+after_import("torch._dynamo", _hand_over_to_dynamo)
+
+
+class Region:
+    """All code that is compiled with one set of arguments. The evaluator keeps variants apart by this object."""
+
+    def __init__(self, arguments: Mapping[str, Any], on_miss: str | None) -> None:
+        self.arguments = arguments
+        self.chosen_on_miss = on_miss
+        self._compiler: Compiler | None = None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], on_miss: str | None) -> Region:
+        with _lock:
+            for region in _regions:
+                if repr(region.arguments) == repr(arguments) and (region.arguments, region.chosen_on_miss) == (arguments, on_miss):
+                    return region
+            _regions.append(cls(arguments, on_miss))
+            return _regions[-1]
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The arguments that decide what is built. A custom pass among them is fingerprinted as it is now."""
+        named = {name: self.arguments.get(name) for name in ("fullgraph", "dynamic", "mode")}
+        named |= {f"options.{name}": value for name, value in (self.arguments.get("options") or {}).items()}
+        prints = Fingerprinter()
+        return {name: value if name == "mode" else ambient.setting_value(prints, value, name) for name, value in named.items() if value is not None}
+
+    def on_miss(self) -> str:
+        by_stance = {"eager_on_recompile": "eager", "fail_on_recompile": "stance"}
+        return by_stance.get(stance()) or self.chosen_on_miss or settings.current().on_miss
+
+    def compiler(self) -> Compiler:
+        if self._compiler is None:
+            from preheat.record.dynamo import Compiler
+
+            self._compiler = Compiler(self.arguments)
+        return self._compiler
+
+    def __call__(self, frame: Frame, cache_entry: Any, frame_state: dict[Any, Any]) -> Any:
+        code = frame.f_code
+        is_top = _top_code.get(id(code)) is code
+        is_own = code.co_filename.startswith(_OWN_FOLDER) and frame.f_globals is not vars(trampoline)
+        if is_own or code.co_flags & _RESUMABLE or not code.co_flags & inspect.CO_OPTIMIZED:
+            return verdict.skip(always=True)
+        # Dynamo looks for this caller itself, but would find us instead.
+        if sys._getframe(1).f_code.co_name == "nonrecursive_disable_wrapper":
+            return verdict.skip(always=False)
+        with _lock:
+            _note_visit(code)
+            if not is_top and not frames.may_use_tensors(frame):
+                return verdict.skip(always=True)
+            rest = (cache_entry, frame_state)
+            if torch._C._len_torch_dispatch_stack() or getattr(compat.loaded("torch._dynamo.config"), "disable", False):
+                return self.compiler().unrecorded(frame, rest, is_top)
+            history = frame_state.setdefault(("preheat", id(self)), History())
+            return Visit(self, frame, rest, history, is_top).serve()

@@ -1,0 +1,156 @@
+"""Settings. Each has one name: in ``configure()``, as a flag, as ``PREHEAT_<NAME>`` and in ``[tool.preheat]``."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from preheat.errors import SettingsError
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return word
+
+    return parse
+
+
+def _path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("expected a path")
+    return Path(os.path.expanduser(value))
+
+
+def _setting(default: Any, parse: Callable[[object], object], about: str) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "about": about})
+
+
+@dataclass(frozen=True)
+class Settings:
+    dir: Path | None = _setting(None, _path, "folder of the local store")
+    on_miss: str = _setting("compile", _one_of("compile", "eager", "error"), "compile, eager or error")
+    target: str = _setting(
+        "native",
+        _one_of("native", "x86-64-v2", "x86-64-v3", "x86-64-v4"),
+        "CPUs to build for: native, x86-64-v2, x86-64-v3 or x86-64-v4",
+    )
+    readonly: bool = _setting(False, _switch, "never write to the store")
+    disable: bool = _setting(False, _switch, "behave as plain torch.compile")
+    trust_dir: bool = _setting(False, _switch, "use a store that other users can write to")
+    strict: bool = _setting(False, _switch, "raise preheat's warnings as errors")
+    verbose: bool = _setting(False, _switch, "print each hit and miss as it happens")
+    check: bool = _setting(False, _switch, "compare each replayed graph's first result with a fresh compile's")
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+
+_configured: dict[str, object] = {}
+_current: Settings | None = None
+
+
+def variable(name: str) -> str:
+    return f"PREHEAT_{name.upper()}"
+
+
+def parse(name: str, value: object, place: str, base: Path | None = None) -> object:
+    """Check one value. A relative path is taken from ``base``, or else from the working folder."""
+    if name not in FIELDS:
+        raise SettingsError(f"{place}: there is no setting {name!r}; the settings are {', '.join(FIELDS)}")
+    try:
+        parsed = FIELDS[name].metadata["parse"](value)
+    except ValueError as error:
+        raise SettingsError(f"{place}: {name} cannot be {value!r}: {error}") from None
+    if isinstance(parsed, Path):
+        return Path(os.path.abspath(parsed if base is None else base / parsed))
+    return parsed
+
+
+def project_file() -> Path | None:
+    """The nearest pyproject.toml at or above the working folder."""
+    try:
+        here = Path.cwd()
+    except OSError:
+        return None
+    files = (folder / "pyproject.toml" for folder in (here, *here.parents))
+    return next((file for file in files if os.path.isfile(file)), None)
+
+
+def _from_project() -> dict[str, object]:
+    file = project_file()
+    if file is None or not os.access(file, os.R_OK):
+        return {}
+    raw = file.read_bytes()
+    # Another tool's broken table is not our error to raise.
+    if b"preheat" not in raw.replace(b"\0", b""):
+        return {}
+    import tomllib
+
+    try:
+        table = tomllib.loads(raw.decode("utf-8-sig")).get("tool", {}).get("preheat", {})
+    except UnicodeDecodeError:
+        raise SettingsError(f"{file}: not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{file}: {error}") from None
+    if not isinstance(table, dict):
+        raise SettingsError(f"{file}: tool.preheat must be a table")
+    named = {key.replace("-", "_"): value for key, value in table.items()}
+    return {name: parse(name, value, f"{file} [tool.preheat]", file.parent) for name, value in named.items()}
+
+
+def _from_environment() -> dict[str, object]:
+    texts = {name: os.environ.get(variable(name), "") for name in FIELDS}
+    return {name: parse(name, text, variable(name)) for name, text in texts.items() if text.strip()}
+
+
+def layers() -> dict[str, Mapping[str, object]]:
+    """What each source sets, weakest first."""
+    return {"pyproject.toml": _from_project(), "environment": _from_environment(), "flag or code": _configured}
+
+
+def _resolve() -> Settings:
+    values: dict[str, Any] = {}
+    for layer in layers().values():
+        values.update(layer)
+    return Settings(**values)
+
+
+def current() -> Settings:
+    """The settings in force. Files and variables are read at the first use, and again by ``configure()``."""
+    global _current
+    if _current is None:
+        _current = _resolve()
+    return _current
+
+
+def configure(**changes: object) -> None:
+    """Change settings for this process. ``None`` gives a setting back to the environment and pyproject.toml."""
+    global _current
+    parsed = {
+        name: None if value is None and name in FIELDS else parse(name, value, "preheat.configure()")
+        for name, value in changes.items()
+    }
+    for name, value in parsed.items():
+        if value is None:
+            _configured.pop(name, None)
+        else:
+            _configured[name] = value
+    _current = _resolve()
+
+
+def as_text(value: object) -> str:
+    """A value as its environment variable would give it."""
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

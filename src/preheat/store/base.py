@@ -1,0 +1,44 @@
+"""What every store can do."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from preheat.errors import StoreError
+
+_KEY = re.compile(r"[a-z][a-z0-9_]*/[A-Za-z0-9_-]{1,100}/[A-Za-z0-9_-]{1,100}")
+
+
+class Item(NamedTuple):
+    key: str
+    size: int
+    last_used: float
+
+
+class Store(Protocol):
+    """Keys have three parts, ``kind/group/name``. A failure is an ``OSError`` or a ``StoreError``."""
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, data: bytes) -> None:
+        """Readers see all of ``data`` or none of it."""
+
+    def delete(self, key: str) -> None: ...
+
+    def list(self, group: str) -> list[str]:
+        """The keys under ``kind/group``. Its cost does not depend on what else is stored."""
+
+    def scan(self, kind: str = "") -> Iterator[Item]:
+        """Everything, or everything of one kind. Never used for a lookup."""
+
+
+def is_key(key: str) -> bool:
+    return _KEY.fullmatch(key) is not None
+
+
+def checked(key: str) -> str:
+    if not is_key(key):
+        raise StoreError(f"{key!r} is not a store key")
+    return key

@@ -1,0 +1,91 @@
+"""The journal behind ``preheat stats`` and ``preheat why``.
+
+One JSON object a line, each with a format version, appended as it happens, so that a killed process loses nothing.
+When the file is full it becomes ``journal.1.jsonl``, in place of the one before.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+import msgspec
+
+VERSION = 1
+MAX_BYTES = 4 * 2**20
+FILES = ("journal.1.jsonl", "journal.jsonl")
+
+
+class Event(msgspec.Struct, kw_only=True, omit_defaults=True):
+    version: int
+    time: float
+    frame: str
+    outcome: str | None = None
+    # For a miss: its reason, and how the nearest stored entry differs.
+    reason: str | None = None
+    differences: list[str] = []
+    # Why the result could not be stored.
+    unstored: str = ""
+    seconds: float = 0.0
+    saved: float = 0.0
+    kernels_built: int = 0
+
+
+def append(root: Path, event: Event) -> None:
+    older, file = (root / name for name in FILES)
+    descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    try:
+        # The newline leads, so that a line cut short by a full disk does not take the next one with it.
+        os.write(descriptor, b"\n" + msgspec.json.encode(event))
+        if os.fstat(descriptor).st_size > MAX_BYTES and os.path.samestat(os.fstat(descriptor), file.stat()):
+            os.replace(file, older)
+    finally:
+        os.close(descriptor)
+
+
+def read(root: Path) -> list[Event]:
+    events = []
+    decoder = msgspec.json.Decoder(Event)
+    for name in FILES:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            for line in (root / name).read_bytes().splitlines():
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    events.append(decoder.decode(line))
+    return [event for event in events if event.version <= VERSION]
+
+
+def clear(root: Path) -> None:
+    for name in FILES:
+        (root / name).unlink(missing_ok=True)
+
+
+_WHAT_HAPPENED = {
+    "direct_hit": "was loaded from the store",
+    "graph_hit": "was traced again; its native code came from the store",
+    "compile": "was compiled",
+    "eager_fallback": "ran eagerly",
+    "error": "was refused",
+    "traced": "was traced, and holds no graph",
+    None: "was left to torch.compile",
+}
+
+
+def describe(event: Event) -> str:
+    again = " again" if event.outcome == "compile" and event.differences else ""
+    took = f" ({event.seconds:.1f} s)" if event.seconds >= 0.05 else ""
+    lines = [f"{event.frame} {_WHAT_HAPPENED.get(event.outcome, event.outcome)}{again}{took}", *causes(event)]
+    return "\n  ".join(lines)
+
+
+def causes(event: Event) -> list[str]:
+    lines = []
+    if len(event.differences) == 1:
+        lines.append(f"the nearest stored entry differs in one thing: {event.differences[0]}")
+    elif event.differences:
+        lines += ["the nearest stored entry differs in these things:", *(f"- {text}" for text in event.differences)]
+    elif event.reason == "new":
+        lines.append("the store had no entry for it")
+    if event.unstored:
+        lines.append(f"it was not stored: {event.unstored}")
+    return lines
