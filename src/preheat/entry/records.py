@@ -106,6 +106,8 @@ class PathGlobal(Struct, frozen=True, tag="path"):
 class GraphGlobal(Struct, frozen=True, tag="graph"):
     program: ContentDigest
     without_modes: bool
+    # Paths of the first inputs, which the bytecode does not pass.
+    lifted: list[int]
     # Where each input comes from, so that --check can line them up with a fresh graph's.
     inputs: list[str]
 

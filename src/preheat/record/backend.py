@@ -23,7 +23,7 @@ from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
 from preheat.record import kernels, program
 from preheat.record.containment import Containment
-from preheat.record.graph import GraphFacts, input_facts, memory_sharing
+from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_sharing
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
 from preheat.replay.lookup import Moment
 from preheat.store.cache import Cache
@@ -38,6 +38,8 @@ class Built:
     call: Any
     outcome: Outcome
     sources: list[Any]
+    lifted: list[torch.Tensor]
+    symbols: int
     facts: GraphFacts | None = None
     record: Graph | None = None
 
@@ -72,8 +74,11 @@ class _Job:
     def __init__(self, builder: GraphBuilder, graph: GraphModule, inputs: Sequence[Any]) -> None:
         self.builder = builder
         self.graph = graph
-        self.inputs = inputs
-        self.sources = [getattr(node, "_dynamo_source", None) for node in graph.graph.find_nodes(op="placeholder")]
+        self.arguments = inputs
+        self.lifted = lifted_inputs(graph)
+        self.inputs = [*self.lifted.values(), *inputs]
+        self.sources = [(getattr(graph, "_param_name_to_source", None) or {}).get(name) for name in self.lifted]
+        self.sources += [getattr(node, "_dynamo_source", None) for node in graph.graph.find_nodes(op="placeholder")]
         self.symbols = [each for each in inputs if isinstance(each, torch.SymInt)]
         self.context = torch._guards.TracingContext.get()
         self.shape_env = self.context.fake_mode.shape_env
@@ -101,6 +106,9 @@ class _Job:
                 inputs = [input_facts(value, sizes.get(source), moment.prints) for value, source in pairs]
                 self.key = of_inputs(self.tag, inputs, self._known_about_sizes())
 
+    def _built(self, call: Any, outcome: Outcome, record: Graph | None = None) -> Built:
+        return Built(call, outcome, self.sources, list(self.lifted.values()), len(self.symbols), self.facts, record)
+
     def _known_about_sizes(self) -> list[str]:
         env = self.shape_env
         asserts = (each.expr for group in env.deferred_runtime_asserts.values() for each in group)
@@ -117,14 +125,14 @@ class _Job:
             for name, record in listing.records.items():
                 if self._fits(record) and not lookup.is_quarantined(cache, record.program):
                     try:
-                        call = programs.load(cache, record.program)
+                        call = programs.load(cache, record.program, list(self.lifted.values()))
                     except StoreError as fault:
                         self.builder.faults.append(fault)
                         cache.discard(name)
                         continue
                     # Evaluated on the symbols, they become guards of this trace, as Inductor's did of the first.
                     if self._hold(record.shape_guards, self.symbols):
-                        return Built(call, Outcome.GRAPH_HIT, self.sources, self.facts, record)
+                        return self._built(call, Outcome.GRAPH_HIT, record)
         return None
 
     def _hold(self, guards: str, sizes: Sequence[Any]) -> bool:
@@ -154,10 +162,10 @@ class _Job:
                 # torch compiles a backward only when it is needed, and this one may never be.
                 self.builder.containment.refuse("its backward does not compile")
                 with self._torch_caches(use=False):
-                    return Built(compile(self.graph, self.inputs), Outcome.COMPILE, self.sources)
+                    return self._built(compile(self.graph, self.arguments), Outcome.COMPILE)
             else:
                 raise
-        return Built(self.graph.forward, Outcome.EAGER_FALLBACK, self.sources)
+        return self._built(self.graph.forward, Outcome.EAGER_FALLBACK)
 
     def _torch_caches(self, use: bool) -> contextlib.ExitStack:
         """torch's caches know nothing of what the tag holds, and would serve a stale graph."""
@@ -183,8 +191,8 @@ class _Job:
             torch_loader.kernels_from(shelf.request),
             program.watching_assembly() as assembly,
         ):
-            call = compile(self.graph, self.inputs)
-        built = Built(call, Outcome.COMPILE, self.sources, self.facts)
+            call = compile(self.graph, self.arguments)
+        built = self._built(call, Outcome.COMPILE)
         builder.kernels_built += len(shelf.built)
         if builder.cache is not None:
             with builder.containment.step(fatal=False):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dis
 import marshal
 import random
+import sys
 import types
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.eval_frame import innermost_fn
 
 from preheat.entry.records import Code, Global, GraphGlobal, ModuleGlobal, PathGlobal, RandomGlobal, ResumeGlobal
@@ -22,11 +24,17 @@ from preheat.record.trace import Attempt
 from preheat.replay.fingerprint import cells, module_name, nested_code
 
 
-def _constant_source(value: Any) -> str:
+def _constant_source(value: Any, scope: dict[str, Any]) -> str:
+    if value is scope:
+        return "G"
+    if type(value) is dict and getattr(sys.modules.get(value.get("__name__", "")), "__dict__", None) is value:
+        return f"vars(module({module_name(value['__name__'])!r}))"
     if type(value) is tuple:
-        return f"({''.join(f'{_constant_source(item)}, ' for item in value)})"
+        return f"({''.join(f'{_constant_source(item, scope)}, ' for item in value)})"
+    if type(value) is torch.Size:
+        return f"torch.Size({list(value)})"
     if type(value) is slice:
-        return f"slice{_constant_source((value.start, value.stop, value.step))}"
+        return f"slice{_constant_source((value.start, value.stop, value.step), scope)}"
     if value is Ellipsis:
         return "..."
     try:
@@ -41,15 +49,18 @@ def _unplaced(code: types.CodeType) -> types.CodeType:
 
 
 def _survives_marshal(value: Any) -> bool:
+    # A copy of a container with something in it would not see later changes to the original.
+    if isinstance(value, dict | list | set) and value:
+        return False
     try:
         return type(marshal.loads(marshal.dumps(value))) is type(value)
     except ValueError:
         return False
 
 
-def stored_code(code: types.CodeType, original: types.CodeType) -> Code:
+def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str, Any]) -> Code:
     code = _unplaced(code)
-    live = {index: _constant_source(each) for index, each in enumerate(code.co_consts) if not _survives_marshal(each)}
+    live = {index: _constant_source(each, scope) for index, each in enumerate(code.co_consts) if not _survives_marshal(each)}
     constants = tuple(None if index in live else each for index, each in enumerate(code.co_consts))
     return Code(marshal.dumps(code.replace(co_consts=constants)), original.co_firstlineno, live)
 
@@ -70,14 +81,17 @@ def input_names(sources: Sequence[Any]) -> list[str]:
     return [getattr(source, "name", "") for source in sources]
 
 
-def _graph(function: Any, graphs: Sequence[Built]) -> GraphGlobal:
+def _graph(function: Any, graphs: Sequence[Built], guards: Translator) -> GraphGlobal:
     function = innermost_fn(function)
     without_modes = getattr(function, "__name__", "") == "_clear_modes_wrapper"
     if without_modes:
         function = innermost_fn(cells(function)["mode_compiled_fn"])
     for built in graphs:
         if innermost_fn(built.call) is function and built.record is not None:
-            return GraphGlobal(built.record.program, without_modes, input_names(built.sources))
+            lifted = [guards.table.locate(tensor) for tensor in built.lifted]
+            for path in lifted:
+                guards.identity(path)
+            return GraphGlobal(built.record.program, without_modes, lifted, input_names(built.sources))
     raise NotReplayable("Dynamo wrapped or split its compiled graph")
 
 
@@ -102,7 +116,7 @@ def stored_globals(
             continue
         elif name.startswith("__compiled_fn"):
             empty = compat.is_empty_graph(innermost_fn(value))
-            found[name] = PathGlobal(guards.table.add("lambda *inputs: ()"), False) if empty else _graph(value, graphs)
+            found[name] = PathGlobal(guards.table.add("lambda *inputs: ()"), False) if empty else _graph(value, graphs, guards)
         elif name.startswith("__builtins_dict__"):
             found[name] = PathGlobal(guards.table.add("B"), weak=False)
         elif name.startswith("__gen_rand_values"):
@@ -112,7 +126,7 @@ def stored_globals(
             if any(each in attempt.installed for each in read):
                 raise NotReplayable("the code after its graph break refers to objects of this process")
             imports = {each: module_name(scope[each].__name__) for each in read if each.startswith("__import_")}
-            found[name] = ResumeGlobal(stored_code(resume, original), imports, compat.resume_metadata(resume))
+            found[name] = ResumeGlobal(stored_code(resume, original, scope), imports, compat.resume_metadata(resume))
         else:
             weak = isinstance(value, weakref.ref)
             path = guards.table.locate(value() if weak else value)

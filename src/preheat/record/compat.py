@@ -10,7 +10,9 @@ from typing import Any
 from torch._dynamo import output_graph
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
+from torch._dynamo.variables import VariableTracker
 
+GET_ATTRIBUTE = "var_getattr" if hasattr(VariableTracker, "var_getattr") else "tp_getattro_impl"
 _REBUILT = ("code", "instructions", "block_target_offset_remap")
 
 

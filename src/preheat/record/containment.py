@@ -25,6 +25,7 @@ class Containment:
         try:
             yield
         except NotReplayable as reason:
+            logger.debug("not stored", exc_info=True)
             if fatal:
                 self.refuse(str(reason))
         except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import dis
 import sys
@@ -94,6 +95,20 @@ def _add_constants(guards: Translator, trace: Trace) -> None:
         guards.fact(result, Probe.RESULT)
 
 
+def _add_unguarded_answers(guards: Translator, trace: Trace) -> None:
+    for source, name in trace.attributes:
+        # An owner with no path is one that the traced code made itself.
+        with contextlib.suppress(NotReplayable, NotImplementedError):
+            owner = guards.table.of_source(source)
+            guards.fact(guards.table.add(f"hasattr({{0}}, {escaped(repr(name))})", owner), Probe.RESULT)
+    # isinstance() can be true through ABCMeta.register(), which shows in neither class.
+    classes = [pin.path for pin in guards.pins if isinstance(guards.values[pin.path], type)]
+    for base in classes:
+        if type(guards.values[base]) is abc.ABCMeta and not issubclass(guards.values[base], torch.nn.Module):
+            slots = "".join(f"{{{slot}}}, " for slot in range(1, len(classes) + 1))
+            guards.fact(guards.table.add(f"subclasses_of({{0}}, {slots})", base, *classes), Probe.RESULT)
+
+
 def _add_graph(guards: Translator, built: Built) -> None:
     assert built.facts is not None and built.record is not None
     for target in built.facts.opaque:
@@ -124,7 +139,7 @@ def _imports(guards: Translator, traced: Sequence[types.CodeType]) -> list[str]:
 
 
 def _refuse_addresses(guards: Translator, code: types.CodeType, graphs: Sequence[Built]) -> None:
-    numbers = {each for inner in nested_code(code) for each in inner.co_consts if type(each) is int}
+    numbers = {each for inner in nested_code(code) for each in frames.leaves(inner.co_consts) if type(each) is int}
     numbers.update(*(built.facts.numbers for built in graphs if built.facts))
     if not numbers.isdisjoint(map(id, guards.pinned_objects())):
         raise NotReplayable("its result holds the id() of an object")
@@ -159,7 +174,7 @@ def _assemble(moment: Moment, action: Action, guards: Translator, body: Body, bu
         options=dict(moment.options),
         ambient={name: value for name, value in moment.ambient.items() if not (portable and name == ambient.THREADS)},
         inputs=_shown_inputs(guards, body.guards),
-        dynamic_dims=sum(each.sizes.count(None) for each in body.guards.tensors) + bool(body.guards.shapes),
+        dynamic_dims=sum(each.sizes.count(None) for each in body.guards.tensors) + (built.symbols if built else 0),
         seconds=round(seconds, 2),
         program=graph.program if graph else None,
         body=of_content(packed),
@@ -179,6 +194,7 @@ def for_compiled(moment: Moment, trace: Trace, code: types.CodeType, graphs: Seq
     for relation in attempt.relations:
         guards.relation(relation)
     _add_constants(guards, trace)
+    _add_unguarded_answers(guards, trace)
     for built in graphs:
         _add_graph(guards, built)
     original = original_of(frame.f_code)
@@ -189,7 +205,7 @@ def for_compiled(moment: Moment, trace: Trace, code: types.CodeType, graphs: Seq
     _cover(guards, moment, [code for each in trace.attempts.values() for code in each.traced], required=False)
     _refuse_addresses(guards, code, graphs)
     stored = guards.finished(_imports(guards, attempt.traced))
-    body = Body(stored, bytecode.stored_code(code, original), names, seen_sizes.read(frame), setup)
+    body = Body(stored, bytecode.stored_code(code, original, frame.f_globals), names, seen_sizes.read(frame), setup)
     return _assemble(moment, Action.RUN, guards, body, graphs[0] if graphs else None, seconds)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,19 +25,28 @@ _SELF_CONTAINED = frozenset(
 _PLAIN_MODULES = ("builtins", "_operator", "operator", "math")
 
 
+def _are_torch_own(held: Iterable[Any], depth: int) -> bool:
+    return depth < 6 and all(_is_torch_own(each, depth + 1) for each in held)
+
+
 def _is_torch_own(target: Any, depth: int = 0) -> bool:
     if isinstance(target, types.FunctionType):
-        held = cells(target).values()
-        return is_torch_function(target) and depth < 6 and all(_is_torch_own(each, depth + 1) for each in held)
+        return is_torch_function(target) and _are_torch_own(cells(target).values(), depth)
     if isinstance(target, types.MethodType):
         return _is_torch_own(target.__func__, depth) and _is_torch_own(target.__self__, depth)
     if literal(target) is not None or isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return True
     if not isinstance(target, type | types.BuiltinFunctionType) and not hasattr(target, "__objclass__"):
-        return False
+        state = getattr(target, "__dict__", None)
+        return is_torch_name(type(target).__module__) and state is not None and _are_torch_own(state.values(), depth)
     home = getattr(getattr(target, "__objclass__", target), "__module__", None)
     home = home or getattr(getattr(target, "__self__", None), "__module__", None)
     return is_torch_name(home) or home in _PLAIN_MODULES
+
+
+def lifted_inputs(graph: GraphModule) -> dict[str, torch.Tensor]:
+    """Tensors that Dynamo made attributes of the graph, as it does an optimizer's. They become its first inputs."""
+    return {**dict(graph.named_parameters(remove_duplicate=False)), **dict(graph.named_buffers(remove_duplicate=False))}
 
 
 class GraphFacts:
@@ -49,6 +59,7 @@ class GraphFacts:
         self.numbers: set[int] = set()
         self.devices: set[str] = set()
         self.has_side_effects = False
+        self._lifted = {id(tensor): index for index, tensor in enumerate(lifted_inputs(graph).values())}
         self.digest = self._graph(graph)
 
     def _graph(self, graph: GraphModule) -> InputDigest:
@@ -75,12 +86,17 @@ class GraphFacts:
             return str(node.target)
         if node.op in ("get_attr", "call_module"):
             held = torch.fx.graph_module._get_attr(graph, node.target)
+            if id(held) in self._lifted:
+                return f"lifted input {self._lifted[id(held)]}"
             if not isinstance(held, GraphModule):
                 raise NotReplayable(f"its graph holds {name_of(held)} ({node.target}) as a constant")
             return self._graph(held)
         return ""
 
     def _callable(self, target: Any) -> str:
+        if isinstance(target, functools.partial):
+            # Dynamo makes a new one from parts that it has guarded, and those are what can be found again.
+            return of_inputs(self._argument((target.func, target.args, target.keywords), {}))
         if isinstance(target, torch._ops.HigherOrderOperator):
             if target.name() not in _SELF_CONTAINED:
                 raise NotReplayable(f"its graph uses {target.name()}, which refers to objects of this process")

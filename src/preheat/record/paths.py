@@ -60,6 +60,8 @@ def importable_name(value: Any) -> tuple[str, str] | None:
 
 
 def importable_source(value: Any) -> str:
+    if isinstance(owner := getattr(value, "__self__", None), type) and getattr(owner, value.__name__, None) == value:
+        return f"{importable_source(owner)}.{value.__name__}"
     if (place := importable_name(value)) is None:
         raise NotReplayable(f"{name_of(value)} cannot be found by name in another process")
     return f"module({place[0]!r}).{place[1]}".rstrip(".")
@@ -81,6 +83,7 @@ class PathTable:
     def __init__(self, frame: Frame, imports: Mapping[str, str], installed: Mapping[str, Any]) -> None:
         self.paths: list[Path] = []
         self.values = Values(self.paths, frame)
+        self._globals = frame.f_globals
         self._imports = imports
         self._installed = installed
         self._numbers: dict[tuple[str, tuple[int, ...]], int] = {}
@@ -116,6 +119,8 @@ class PathTable:
         """A path to a live object: the way that the guards reach it, or else its importable name."""
         if id(value) in self._by_address:
             return self._by_address[id(value)]
+        if value is self._globals:
+            return self.add("G")
         for number in range(len(self.paths)):
             held = self.values[number]
             if type(held) is types.FunctionType and held.__globals__ is value:

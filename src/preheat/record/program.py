@@ -61,6 +61,8 @@ def watching_assembly() -> Iterator[Assembly]:
 
     def joining(spec: Any, *args: Any, **kwargs: Any) -> Any:
         assembly.autograd = spec
+        # With donation off for the compile alone, torch would take "not worked out" for "some" at run time.
+        spec.fw_metadata.bw_donated_idxs = spec.fw_metadata.bw_donated_idxs or []
         return join(spec, *args, **kwargs)
 
     with replaced(RuntimeWrapper, "post_compile", wrapping), replaced(AOTDispatchAutograd, "post_compile", staticmethod(joining)):

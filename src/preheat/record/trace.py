@@ -18,6 +18,7 @@ from torch._dynamo.variables import torch as torch_variables
 
 from torch._dynamo.symbolic_convert import is_stdlib
 
+from preheat.record import absences
 from preheat.record.guards import Sizes
 from preheat.replay.compat import Frame
 from preheat.replay.torch_loader import replaced
@@ -44,6 +45,8 @@ class Attempt:
 class Trace:
     attempts: dict[Any, Attempt] = field(default_factory=dict)
     final: Attempt | None = None
+    # Attributes whose presence Dynamo relied on, with the source of their owner.
+    attributes: dict[tuple[Any, str], None] = field(default_factory=dict)
     # Calls whose results Dynamo took as constants: function, arguments, keyword arguments.
     constants: list[tuple[Any, list[Any], dict[str, Any]]] = field(default_factory=list)
     # Calls that created an optimizer's state: optimizer, arguments.
@@ -119,8 +122,13 @@ def watching(frame: Frame) -> Iterator[Trace]:
         trace.optimizer_setup.append((self.value, [[] if it == [] else it for it in plain], dict(named)))
         return plain, named
 
+    def asked(source: Any, name: str) -> None:
+        if source is not None and isinstance(name, str):
+            trace.attributes[source, name] = None
+
     keep_alive: list[Any] = []
     with (
+        absences.watching(asked),
         replaced(OutputGraph, "call_cleanup_hooks", finishing_attempt),
         replaced(CheckFunctionManager, "__init__", building_guards),
         replaced(functions, "invoke_and_store_as_constant", taking_as_constant),

@@ -60,7 +60,7 @@ def forget_resume_functions() -> None:
     _resume_code.clear()
 
 
-def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str]) -> types.CodeType:
+def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str], frame: Frame) -> types.CodeType:
     def placed(code: types.CodeType) -> types.CodeType:
         return code.replace(
             co_filename=original.co_filename,
@@ -72,7 +72,7 @@ def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str]) ->
     code = placed(marshal.loads(stored.marshalled))
     constants = list(code.co_consts)
     for index, source in stored.constants.items():
-        constants[index] = eval(source, helpers.NAMESPACE | {"module": helpers.import_module})
+        constants[index] = eval(source, helpers.NAMESPACE | {"module": helpers.import_module, "G": frame.f_globals})
     return code.replace(co_consts=tuple(constants))
 
 
@@ -82,7 +82,7 @@ def _resume_function(stored: ResumeGlobal, frame: Frame, original: types.CodeTyp
     scope.update({alias: helpers.import_module(name) for alias, name in stored.imports.items()})
     key = (id(original), stored.code.marshalled)
     if key not in _resume_code:
-        _resume_code[key] = fresh = _revive(stored.code, original, {})
+        _resume_code[key] = fresh = _revive(stored.code, original, {}, frame)
         resumed[id(fresh)] = Resumed(fresh, original, stored.metadata)
     code = _resume_code[key]
     if not code.co_freevars:
@@ -117,7 +117,7 @@ def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[Grap
                 value = eval(f"lambda: {stored.calls}", helpers.NAMESPACE)
                 compat.never_compile(value.__code__)
         installed[prefix + name] = value
-    code = _revive(body.code, original, {name: prefix + name for name in body.globals})
+    code = _revive(body.code, original, {name: prefix + name for name in body.globals}, frame)
     compat.never_compile(code)
     frame.f_globals.update(installed)
     weakref.finalize(code, _remove, frame.f_globals, list(installed)).atexit = False

@@ -6,7 +6,9 @@ so here each is known by a fingerprint of the loaded object, without file names 
 
 from __future__ import annotations
 
+import abc
 import builtins
+import collections
 import dataclasses
 import enum
 import functools
@@ -252,7 +254,8 @@ class Fingerprinter:
             return self.composite(value, {"code": code_digest(value)}, code_name(value))
         if isinstance(value, type):
             bases = {name_of(base): self.once("members", base, self._members) for base in value.__mro__}
-            return self.composite(value, bases | {"bases": of_inputs(list(bases)), "metaclass": name_of(type(value))})
+            metaclass = name_of(type(value)) if type(value) in (type, abc.ABCMeta) else self.of(type(value))
+            return self.composite(value, bases | {"bases": of_inputs(list(bases)), "metaclass": metaclass})
         if isinstance(value, _NATIVE_CALLABLES):
             return self._native(value)
         if (name := by_name(value)) is not None:
@@ -267,15 +270,15 @@ class Fingerprinter:
             return self.composite(value, {str(index): self.of(item) for index, item in enumerate(value)})
         if kind in (set, frozenset):
             return f"#{of_inputs(kind.__name__, sorted(map(self.of, value)))}"
-        if kind is dict:
+        if kind in (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType):
             return self.composite(value, {"items": self.of(list(value.items()))})
         return self.composite(value, {"type": self.of(kind)} | self._state(value))
 
     def _state(self, value: Any) -> dict[str, str]:
         if isinstance(value, enum.Enum):
             return {"name": value.name, "value": self.of(value.value)}
-        if isinstance(value, torch.optim.Optimizer):
-            return {}  # Dynamo guards on each part of it that a step reads.
+        if isinstance(value, torch.optim.Optimizer | torch.nn.Module) and self._depth == 1:
+            return {}  # Dynamo guards on each part of it that it reads.
         if isinstance(value, types.MethodType):
             return {"function": self.of(value.__func__), "self": self.of(value.__self__)}
         if isinstance(value, functools.partial):

@@ -14,7 +14,7 @@ import torch
 from preheat.entry.digest import InputDigest, of_inputs
 from preheat.replay import trampoline
 from preheat.replay.compat import Frame
-from preheat.replay.fingerprint import cells, code_name, is_torch_name, module_name, name_of
+from preheat.replay.fingerprint import cells, code_digest, code_name, is_torch_name, module_name, name_of
 
 _MAX_INPUTS = 64
 
@@ -37,8 +37,10 @@ def identify(frame: Frame) -> Identity:
     code, local = frame.f_code, frame.f_locals
     module = module_name(frame.f_globals.get("__name__"))
     name = f"{module}.{code_name(code)}"
+    # Lambdas, and the parts of a function between graph breaks, share their names.
+    which = code_digest(code) if name.endswith(("<lambda>", " (resumed)")) else ""
     if is_torch_name(module):
-        return Identity(name, of_inputs(name))
+        return Identity(name, of_inputs(name, which))
     if frame.f_globals is vars(trampoline):
         model = local["model"]
         model = getattr(model, "__self__", model) if isinstance(model, types.MethodType) else model
@@ -48,7 +50,7 @@ def identify(frame: Frame) -> Identity:
     first = local.get(code.co_varnames[0]) if code.co_varnames else None
     first = first[0] if type(first) is tuple and first else first
     owner = name_of(type(first)) if isinstance(first, torch.nn.Module) else ""
-    key = of_inputs(name, wrapped, owner)
+    key = of_inputs(name, which, wrapped, owner)
     if wrapped and "<locals>" in name:
         name = next((each for each in reversed(wrapped) if "<locals>" not in each), name)
     return Identity(_shown(name), key)

@@ -143,6 +143,7 @@ NAMESPACE: dict[str, Any] = {
     "marks_within": marks_within,
     "unmarked": MARKS.isdisjoint,
     "inlines_saved_tensor_hooks": inlines_saved_tensor_hooks,
+    "subclasses_of": lambda base, *classes: tuple(issubclass(each, base) for each in classes),
     "in_insertion_order": in_insertion_order,
     "ordered_keys": lambda mapping: list(collections.OrderedDict.keys(mapping)),
     # The rest keep the names that Dynamo's own expressions use.

@@ -117,10 +117,12 @@ class Candidates:
 
     def explain(self, moment: Moment) -> Miss:
         likely = sorted(self.all, key=lambda it: (bool(it.shortfalls), it.entry.code != moment.code, -it.entry.created))
-        compared = []
+        compared, name = [], frames.identify(moment.frame).name
         for candidate in likely[:_MAX_EXPLAINED]:
             try:
-                if candidate.entry.action is Action.RUN:
+                # Another script's function of the same name is no earlier version of this one.
+                related = candidate.entry.code == moment.code or candidate.entry.name == name
+                if candidate.entry.action is Action.RUN and related:
                     compared.append((_differences(candidate, moment), candidate))
             except Damaged as fault:
                 self.reject(candidate, fault)

@@ -89,6 +89,7 @@ _SPELLINGS = [
         (r"[\w.]*environ\._data\[b?'(\w+)'\]", r"$\1"),
         (r"\.size\(\)\[(\d+)\]", r".size(\1)"),
         (r"___(?:as_tensor|from_numpy)\((.+?)\)(?:\.item\(\))?", r"\1"),
+        (r"^subclasses_of\(([^,]+),.*", r"which classes derive from \1"),
         (r"\b__main__\.", ""),
     )
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,7 +33,8 @@ def _modes_cleared() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
-def load(cache: Cache, digest: ContentDigest, without_modes: bool = False) -> GraphCall:
+def load(cache: Cache, digest: ContentDigest, lifted: Sequence[torch.Tensor] = (), without_modes: bool = False) -> GraphCall:
+    """``lifted`` are first inputs that the caller does not pass. Guards on their identity keep them valid."""
     program = read(cache, digest)
     with _modes_cleared():
         if isinstance(program, LeanProgram):
@@ -43,10 +45,12 @@ def load(cache: Cache, digest: ContentDigest, without_modes: bool = False) -> Gr
         boxed = _modes_cleared()(boxed)
     set_eval_frame = compat.eval_frame.set_eval_frame
 
+    held = [weakref.ref(tensor) for tensor in lifted]
+
     def call(*inputs: Any) -> Sequence[Any]:
         prior = set_eval_frame(None)
         try:
-            return boxed(list(inputs))
+            return boxed([*(each() for each in held), *inputs] if held else list(inputs))
         finally:
             set_eval_frame(prior)
 

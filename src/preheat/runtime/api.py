@@ -52,7 +52,7 @@ def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:
     for name in ("guard_filter_fn", "use_aoti"):
         if (arguments.get("options") or {}).get(name):
             return f"it was compiled with the option {name}"
-    for name in ("compiled_autograd", "caching_precompile", "enable_aot_compile"):
+    for name in ("compiled_autograd", "caching_precompile"):
         if getattr(compat.loaded("torch._dynamo.config"), name, False):
             return f"torch._dynamo.config.{name} is set"
     if isinstance(model, torch.jit.ScriptModule) or not (callable(model) or isinstance(model, classmethod)):

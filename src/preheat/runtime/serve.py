@@ -43,6 +43,12 @@ class History:
     missed: set[Any] = field(default_factory=set)
 
 
+def _load_graph(hit: Hit, stored: GraphGlobal) -> Any:
+    assert hit.bound is not None
+    lifted = [hit.bound.values[path] for path in stored.lifted]
+    return programs.load(hit.candidate.cache, stored.program, lifted, stored.without_modes)
+
+
 class Visit:
     """One arrival of a frame at the callback."""
 
@@ -116,9 +122,9 @@ class Visit:
         return None
 
     def _replay(self, hit: Hit) -> Any:
-        body, bound, cache = hit.candidate.body, hit.bound, hit.candidate.cache
+        body, bound = hit.candidate.body, hit.bound
         assert body is not None and bound is not None
-        code = bytecode.install(body, self.frame, bound.values, lambda it: programs.load(cache, it.program, it.without_modes))
+        code = bytecode.install(body, self.frame, bound.values, functools.partial(_load_graph, hit))
         pinned = {id(bound.values[pin.path]) for pin in body.guards.pins if pin.hold is Hold.WEAK}
         modules = {name: it for name, it in self.frame.f_locals.items() if id(it) in pinned and isinstance(it, torch.nn.Module)}
         answer = verdict.run(code, verdict.ReplayedGuards(bound.check, self.frame, modules), self.name)
@@ -142,11 +148,11 @@ class Visit:
         stored = next(each for each in body.globals.values() if isinstance(each, GraphGlobal))
 
         def inspect(built: Built) -> Any:
-            if built.facts is None or built.facts.has_side_effects:
+            if built.facts is None or built.facts.has_side_effects or built.lifted:
                 warn_once("check", f"{self.name} was not checked: its graph cannot be run twice without harm")
                 return built.call
             try:
-                call = programs.load(cache, stored.program, stored.without_modes)
+                call = programs.load(cache, stored.program, (), stored.without_modes)
             except Damaged as fault:
                 stores.report_fault(fault)
                 return built.call

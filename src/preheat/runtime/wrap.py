@@ -135,6 +135,7 @@ class Context:
             _torchdynamo_wrapper_id=id(compiled),
             _is_torch_compile=True,
             get_compiler_config=self.compiler_config,
+            aot_compile=lambda inputs: stock().aot_compile(inputs),
         )
         return compiled
 

@@ -1,0 +1,98 @@
+"""The models and requests that are measured. Each workload compiles with whatever `compile` it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TEXT_SHAPES = [(1, 16), (1, 23), (4, 31), (8, 12), (1, 40), (3, 64)]
+IMAGE_BATCHES = [1, 1, 2, 4, 1, 3]
+
+Request = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    repository: str
+    loader: str
+    # Takes the model and a compile function, and gives the requests to answer.
+    requests: Callable[[Any, Callable[[Any], Any]], list[Request]]
+
+    def model_class(self) -> Any:
+        import transformers
+
+        return getattr(transformers, self.loader)
+
+    def load(self, folder: str) -> Any:
+        import torch
+
+        return self.model_class().from_pretrained(folder, dtype=torch.float32).eval()
+
+    def download(self) -> str:
+        from huggingface_hub import snapshot_download
+
+        return snapshot_download(self.repository, allow_patterns=["config.json", "generation_config.json", "model.safetensors"])
+
+
+def _tokens(batch: int, length: int) -> dict[str, Any]:
+    import torch
+
+    ids = torch.randint(1000, 20000, (batch, length), generator=torch.Generator().manual_seed(batch * length))
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def _forward_calls(model: Any, inputs: list[dict[str, Any]]) -> list[Request]:
+    import torch
+
+    return [torch.no_grad()(lambda kwargs=kwargs: model(**kwargs)) for kwargs in inputs]
+
+
+def _encode(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+    return _forward_calls(compile(model), [_tokens(*shape) for shape in TEXT_SHAPES])
+
+
+def _predict(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+    return _forward_calls(compile(model), [_tokens(*shape) | {"use_cache": False} for shape in TEXT_SHAPES])
+
+
+def _classify(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    images = [{"pixel_values": torch.randn(batch, 3, 224, 224, generator=generator)} for batch in IMAGE_BATCHES]
+    return _forward_calls(compile(model), images)
+
+
+def _train(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+    import torch
+
+    # Compiled dropout draws other random numbers than eager's, and the gradients could not be compared.
+    for module in model.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    compiled, batch = compile(model), _tokens(8, 32)
+
+    def step() -> dict[str, Any]:
+        model.zero_grad()
+        output = compiled(**batch)
+        (output.last_hidden_state.square().mean() + output.pooler_output.square().mean()).backward()
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    return [step]
+
+
+def _generate(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+    model.forward = compile(model.forward)
+    return [lambda: model.generate(**_tokens(1, 12), max_new_tokens=20, do_sample=False, pad_token_id=50256)]
+
+
+WORKLOADS = {
+    "minilm": Workload("MiniLM", MINILM, "AutoModel", _encode),
+    "resnet": Workload("ResNet-50", "microsoft/resnet-50", "AutoModelForImageClassification", _classify),
+    "smollm": Workload("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", _predict),
+    "train": Workload("MiniLM training step", MINILM, "AutoModel", _train),
+    "generate": Workload("distilgpt2 generate()", "distilbert/distilgpt2", "AutoModelForCausalLM", _generate),
+}

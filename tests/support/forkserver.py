@@ -1,0 +1,58 @@
+"""Runs each job in a fork of a process that has Dynamo and Inductor ready and has never used preheat.
+
+To preheat a fork is a new process, at a tenth of the cost. Jobs and exit codes are lines of JSON.
+"""
+
+import json
+import os
+import runpy
+import sys
+import traceback
+
+import torch
+from torch._inductor import cpp_builder
+
+
+def warm_up():
+    weight = torch.ones(2, 2, requires_grad=True)
+    torch.compile(lambda x: (x @ x).sin())(weight).sum().backward()
+    torch.testing.assert_close(weight, weight)
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+def run(job):
+    os.chdir(job["folder"])
+    os.environ.clear()
+    os.environ.update(job["environment"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(job[name], os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    if not job["compiler"]:
+        cpp_builder.cpp_compiler_search.cache_clear()
+    sys.path[0], sys.argv, sys.dont_write_bytecode = job["folder"], job["argv"], True
+    import preheat
+
+    preheat.install()
+    runpy.run_path(os.path.abspath(job["argv"][0]), run_name="__main__")
+
+
+def serve():
+    for line in sys.stdin:
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                run(json.loads(line))
+                status = 0
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(status)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+
+if __name__ == "__main__":
+    warm_up()
+    serve()
