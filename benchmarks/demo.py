@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from machines import UNDER_PREHEAT, WORKER, folder_bytes, require_direct_hits, run
+from machines import UNDER_PREHEAT, WORKER, compile_bytecode, folder_bytes, require_direct_hits, run
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 from rich.table import Table
@@ -18,6 +18,7 @@ def main() -> None:
     console.print(f"{workload.repository} answers six requests of different shapes, each time in a new process.\n")
     job = ("minilm", workload.download())
     columns = (SpinnerColumn(finished_text="✓"), "{task.description}", BarColumn(20), MofNCompleteColumn())
+    compile_bytecode()
     results = {}
     with tempfile.TemporaryDirectory() as root, Progress(*columns, TimeElapsedColumn(), console=console) as progress:
         store = Path(root, "store")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import json
 import os
 import shutil
@@ -13,8 +14,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import preheat
+
 WORKER = str(Path(__file__).with_name("worker.py"))
 UNDER_PREHEAT = ("-m", "preheat", "run")
+
+
+def compile_bytecode() -> None:
+    """As installing does. A checkout may have none, and would compile preheat's source in every process."""
+    compileall.compile_dir(Path(preheat.__file__).parent, quiet=1)
 
 
 def folder_bytes(folder: Path) -> int:

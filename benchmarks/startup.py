@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from machines import UNDER_PREHEAT, WORKER, folder_bytes, require_direct_hits, run
+from machines import UNDER_PREHEAT, WORKER, compile_bytecode, folder_bytes, require_direct_hits, run
 from rich.console import Console
 from rich.table import Table
 from workloads import WORKLOADS
@@ -90,6 +90,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(choices):
         parser.error(f"no such workload: {', '.join(unknown)}")
+    compile_bytecode()
     results = {}
     for name in args.workloads or choices:
         with tempfile.TemporaryDirectory() as root:

@@ -17,7 +17,7 @@ import enum
 from msgspec import Struct
 
 
-class Path(Struct, frozen=True, array_like=True):
+class Path(Struct, frozen=True, array_like=True, gc=False):
     template: str
     parents: tuple[int, ...] = ()
     # The name of the value's type. Nothing is fetched from a value of another type: that could run or consume it.
@@ -33,13 +33,13 @@ class Hold(enum.IntEnum):
     VERSION = 3  # A registry: a dict that must not change at all.
 
 
-class Pin(Struct, frozen=True, array_like=True):
+class Pin(Struct, frozen=True, array_like=True, gc=False):
     path: int
     hold: Hold
     fingerprint: str
 
 
-class Check(Struct, frozen=True, array_like=True):
+class Check(Struct, frozen=True, array_like=True, gc=False):
     """Either the first path matches a pin, or ``test`` is true of the paths."""
 
     paths: tuple[int, ...]
@@ -49,7 +49,7 @@ class Check(Struct, frozen=True, array_like=True):
     expected: str = ""
 
 
-class TensorCheck(Struct, frozen=True, array_like=True):
+class TensorCheck(Struct, frozen=True, array_like=True, gc=False):
     path: int
     dtype: str
     device: str
@@ -74,7 +74,7 @@ class Probe(enum.IntEnum):
     CLASS = 4  # All that a class and its bases define.
 
 
-class Fact(Struct, frozen=True, array_like=True):
+class Fact(Struct, frozen=True, array_like=True, gc=False):
     path: int
     probe: Probe
     fingerprint: str
@@ -94,7 +94,7 @@ class Guards(Struct, frozen=True):
     compiled: bytes = b""
 
 
-class Parts(Struct, frozen=True, array_like=True):
+class Parts(Struct, frozen=True, array_like=True, gc=False):
     """What one fingerprint was made of. Read only to explain a miss."""
 
     label: str

@@ -15,7 +15,7 @@ from preheat.entry.guards import Check, Guards, Hold, Parts, Probe
 from preheat.errors import NotReplayable
 from preheat.replay.bind import fact_fingerprint, pin_fingerprint, tensor_differences
 from preheat.replay.compat import Frame
-from preheat.replay.fingerprint import Fingerprinter
+from preheat.replay.fingerprint import Fingerprinter, name_of
 from preheat.replay.paths import Unreachable, Values, expression, imported_by, spelled
 
 _FUNCTION_PARTS = {"code": "{} was edited", "defaults": "the defaults of {} were edited"}
@@ -48,6 +48,11 @@ class Comparison:
         old, new = self.stored.get(before or ""), self.prints.parts.get(now or "")
         if old is not None and new is not None and old.label == new.label:
             yield from self._inside(subject, old, new, self.prints.objects[now or ""], reason)
+            return
+        if new is None and before and isinstance(live := self.prints.objects.get(now or ""), types.FunctionType):
+            same_name = subject.rpartition(".")[2] in (live.__name__, live.__code__.co_name) or subject.endswith(")")
+            change = f"{name_of(live)} was edited" if same_name else f"{subject} was edited or replaced"
+            yield Difference(Reason.CODE, f"{change} ({place(live.__code__)})")
             return
         was, is_now = (old.label if old else before or "unset"), (new.label if new else now or "unset")
         if "#" not in was + is_now:
@@ -93,6 +98,7 @@ class _Explainer:
         self.values = Values(guards.paths, frame)
         self.comparison = comparison
         self.prints = comparison.prints
+        self.compared: set[tuple[str, str]] = set()
 
     def name(self, path: int) -> str:
         text = expression(self.guards.paths, path)
@@ -105,8 +111,8 @@ class _Explainer:
 
     def tensor(self, index: int) -> Iterator[Difference]:
         check = self.guards.tensors[index]
-        name = f"{'argument ' * check.is_argument}{self.name(check.path)}"
         for what, now, before in tensor_differences(check, self.values[check.path]):
+            name = f"{'argument ' * check.is_argument}{self.name(check.path)}"
             reason = Reason.INPUT if check.is_argument else Reason.VALUE
             same_rank = now.count(",") == before.count(",")
             reason = Reason.SHAPE if what in ("size", "strides") and same_rank and check.is_argument else reason
@@ -128,6 +134,9 @@ class _Explainer:
         if check.pin >= 0:
             pin = self.guards.pins[check.pin]
             now = pin_fingerprint(self.prints, pin.hold, value)
+            if now == pin.fingerprint or (now in self.prints.parts and (pin.fingerprint, now) in self.compared):
+                return
+            self.compared.add((pin.fingerprint, now))
             reason = self.reason(path)
             if pin.hold is Hold.VALUE and type(value) in (int, float) and reason is Reason.INPUT:
                 reason = Reason.SHAPE  # Dynamo makes a number dynamic once it has varied, like a size.
@@ -147,6 +156,8 @@ class _Explainer:
     def fact(self, index: int) -> Iterator[Difference]:
         fact = self.guards.facts[index]
         now = fact_fingerprint(self.prints, fact.probe, self.values[fact.path])
+        if now == fact.fingerprint:
+            return
         reason = Reason.VALUE if fact.probe is Probe.RESULT else Reason.CODE
         yield from self.comparison.of(self.name(fact.path), fact.fingerprint, now, reason)
 

@@ -51,7 +51,7 @@ _MAX_DEPTH = 24
 
 _BUILTINS = frozenset(name for name in vars(builtins) if not name.startswith("_"))
 
-_code_facts: dict[int, tuple[weakref.ref[types.CodeType], str, list[str]]] = {}
+_code_facts: dict[int, tuple[weakref.ref[types.CodeType], str, frozenset[str]]] = {}
 
 
 def module_name(name: object) -> str:
@@ -61,7 +61,8 @@ def module_name(name: object) -> str:
 
 def code_name(code: types.CodeType) -> str:
     """The qualified name, without the line number that Dynamo puts into a resume function's."""
-    return _RESUME_NAME.sub(r"\1 (resumed)", code.co_qualname)
+    name = code.co_qualname
+    return _RESUME_NAME.sub(r"\1 (resumed)", name) if "_resume_in_" in name else name
 
 
 def name_of(value: Any) -> str:
@@ -87,22 +88,25 @@ def code_digest(code: types.CodeType) -> str:
 def code_in_scope(code: types.CodeType, scope: dict[str, Any]) -> str:
     """The code's digest, and which built-ins its module shadows: Dynamo does not guard on a global's absence."""
     digest, used = _digest_and_builtins(code)
-    return digest + "".join(f" {name}" for name in used if name in scope)
+    return digest if scope.keys().isdisjoint(used) else " ".join([digest, *sorted(used & scope.keys())])
 
 
-def _digest_and_builtins(code: types.CodeType) -> tuple[str, list[str]]:
+def _digest_and_builtins(code: types.CodeType) -> tuple[str, frozenset[str]]:
     known = _code_facts.get(id(code))
     if known is not None and known[0]() is code:
         return known[1:]
     layout = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
     names = (code_name(code), code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
     head = (code.co_code, code.co_exceptiontable, layout, names)
-    constants = [[code_digest(each)] if type(each) is types.CodeType else each for each in code.co_consts]
+    used, constants = _BUILTINS.intersection(code.co_names), list(code.co_consts)
+    for index, each in enumerate(constants):
+        if type(each) is types.CodeType:
+            inner_digest, inner_used = _digest_and_builtins(each)
+            used, constants[index] = used.union(inner_used), [inner_digest]
     try:
         digest = of_inputs(head, constants)
     except ValueError:
         digest = of_inputs(head, [Fingerprinter().of(each) for each in constants])
-    used = sorted({name for each in nested_code(code) for name in _BUILTINS.intersection(each.co_names)})
     _code_facts[id(code)] = (weakref.ref(code, functools.partial(_code_facts.pop, id(code))), digest, used)
     return digest, used
 
@@ -299,14 +303,17 @@ class Fingerprinter:
     def _function_parts(self, function: types.FunctionType) -> dict[str, str]:
         self.covered.append(function.__code__)
         parts = {"code": code_in_scope(function.__code__, function.__globals__)}
-        if function.__defaults__ or function.__kwdefaults__:
-            named = sorted((function.__kwdefaults__ or {}).items())
-            defaults = [*(function.__defaults__ or ()), *(item for pair in named for item in pair)]
-            parts["defaults"] = of_inputs([self._member(default) for default in defaults])
+        parts["defaults"] = self._defaults(function)
         for name, flag in function.__dict__.items():
             if flag is True and name.startswith(("_dynamo", "_torchdynamo")):
                 parts[name] = "True"
         return parts
+
+    def _defaults(self, function: types.FunctionType) -> str:
+        defaults = function.__defaults__ or ()
+        if function.__kwdefaults__:
+            defaults += tuple(item for pair in sorted(function.__kwdefaults__.items()) for item in pair)
+        return " ".join([repr(it) if type(it) in _READABLE else self._member(it) for it in defaults]) if defaults else ""
 
     def _members(self, owner: type) -> str:
         if owner.__flags__ & _IMMUTABLE_TYPE:
@@ -316,6 +323,14 @@ class Fingerprinter:
 
     def _member(self, value: Any) -> str:
         """Something that a class or function holds. Code and constants count; Dynamo guards on state that it reads."""
+        if type(value) is types.FunctionType and value.__closure__ is not None:
+            value = without_dynamo_patch(value)
+        if type(value) is types.FunctionType and value.__closure__ is None and not value.__dict__:
+            # A model's classes hold a thousand of these, so they are spared a table of parts each.
+            self.covered.append(value.__code__)
+            home, code = module_name(value.__globals__.get("__name__")), code_in_scope(value.__code__, value.__globals__)
+            self.objects[fingerprint := f"#{code} {home} {self._defaults(value)}"] = value
+            return fingerprint
         if type(value) is types.FunctionType or isinstance(value, _NATIVE_CALLABLES):
             return self.of(value)
         if (text := literal(value)) is not None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +45,18 @@ class History:
     missed: set[Any] = field(default_factory=set)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Binding makes many small objects at once. They would set off a full collection, which takes longer than it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _load_graph(hit: Hit, stored: GraphGlobal) -> Any:
     assert hit.bound is not None
     lifted = [hit.bound.values[path] for path in stored.lifted]
@@ -68,7 +82,8 @@ class Visit:
         self.quarantined = False
 
     def serve(self) -> Any:
-        answer = self._contained(self._from_store)
+        with _collector_paused():
+            answer = self._contained(self._from_store)
         if self.candidates is not None:
             self.faults += self.candidates.faults
             self.candidates.faults = []
