@@ -250,6 +250,8 @@ class Fingerprinter:
     def _describe(self, value: Any) -> str:
         value = without_dynamo_patch(value)
         kind = type(value)
+        if kind is types.FunctionType and "_is_torch_compile" in value.__dict__ and _is_wrapper(value):
+            return self.composite(value, {"compiled": self._member(value.__dict__["_torchdynamo_orig_callable"])}, "wrapper")
         if kind is types.FunctionType:
             closure = {f"cell {name}": self._member(held) for name, held in cells(value).items()}
             return self.composite(value, self._function_parts(value) | closure)
@@ -340,6 +342,11 @@ class Fingerprinter:
         if isinstance(value, enum.Enum):
             return f"{name_of(type(value))}.{value.name} {self._member(value.value)}"
         return name_of(value if isinstance(value, type) else type(value))
+
+
+def _is_wrapper(function: types.FunctionType) -> bool:
+    """functools.wraps copies the marks of a compiled function to whatever wraps it in turn."""
+    return function.__dict__.get("_torchdynamo_wrapper_id") == id(function)
 
 
 def _is_binding_record(owner: object) -> bool:

@@ -7,8 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from preheat.replay import ambient, compat
 from preheat.replay.compat import Frame
 
@@ -47,7 +45,7 @@ def run(code: types.CodeType, guards: ReplayedGuards, name: str) -> Any:
     guarded = types.SimpleNamespace(
         code=code,
         guard_manager=guards,
-        compile_id=torch._guards.CompileId(frame_id=None, frame_compile_id=None),
+        compile_id="stored",
         trace_annotation=f"Torch-Compiled Region: {name} (preheat)",
     )
     strategy = _Strategy(_Action.DEFAULT, _Action.DEFAULT)
