@@ -46,7 +46,9 @@ def main() -> None:
         table.add_column(heading, justify="right")
     for title, result in results.items():
         counts = (str(result["counters"].get(name, "")) for name in ("compiles", "direct_hits"))
-        table.add_row(title, f"{result['seconds']:.2f} s", f"{result['seconds'] / results['eager']['seconds']:.1f}", *counts)
+        table.add_row(
+            title, f"{result['seconds']:.2f} s", f"{result['seconds'] / results['eager']['seconds']:.1f}", *counts
+        )
     console.print("", table, f"\nThe answers equal eager's. The store takes {stored / 1e6:.1f} MB.")
 
 

@@ -105,7 +105,13 @@ def main() -> int:
     print("| architecture | kind | direct hits | misses | equals eager |\n|---|---|--:|--:|---|")
     right = {name: cold[name]["right"] and warm[name]["right"] for name in names}
     for name in names:
-        cells = (name, ARCHITECTURES[name][0], warm[name]["direct_hits"], warm[name]["misses"], "yes" if right[name] else "NO")
+        cells = (
+            name,
+            ARCHITECTURES[name][0],
+            warm[name]["direct_hits"],
+            warm[name]["misses"],
+            "yes" if right[name] else "NO",
+        )
         print("|", " | ".join(map(str, cells)), "|")
     direct = sum(bool(warm[name]["direct_hits"]) and not warm[name]["misses"] for name in names)
     print(f"\n{direct} of {len(names)} had direct hits only; {sum(right.values())} were right")

@@ -34,7 +34,9 @@ class Workload:
     def download(self) -> str:
         from huggingface_hub import snapshot_download
 
-        return snapshot_download(self.repository, allow_patterns=["config.json", "generation_config.json", "model.safetensors"])
+        return snapshot_download(
+            self.repository, allow_patterns=["config.json", "generation_config.json", "model.safetensors"]
+        )
 
 
 def _tokens(batch: int, length: int) -> dict[str, Any]:

@@ -4,7 +4,11 @@ import signal
 import pytest
 from support import finish
 
-SHOW = "import json, os, sys\nprint(json.dumps([__name__, sys.argv, sys.path[0], 'torch' in sys.modules, os.environ.get('PREHEAT_ON_MISS')]))\nsys.exit(3)"
+SHOW = """
+import json, os, sys
+print(json.dumps([__name__, sys.argv, sys.path[0], "torch" in sys.modules, os.environ.get("PREHEAT_ON_MISS")]))
+sys.exit(3)
+"""
 
 
 def test_run_keeps_argv_main_and_exit_code(project):
@@ -55,7 +59,9 @@ def test_commands_on_an_empty_store_create_nothing(project):
 
 
 def test_stats_ls_why_and_doctor_tell_what_happened(project):
-    project.write("def f(x): return x + 1\ndef run(compile): return compile(f)(data(4).to((torch.float32, torch.int64)[VERSION]))")
+    project.write(
+        "def f(x): return x + 1\ndef run(compile): return compile(f)(data(4).to((torch.float32, torch.int64)[VERSION]))"
+    )
     for version in (0, 0, 1):
         project.run(VERSION=version)
     stats = project.cli("stats", "--json").json

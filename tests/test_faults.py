@@ -14,7 +14,9 @@ from preheat.store.verify import verify
 
 PROGRAM = "def f(x): return x + 1\ndef run(compile): return compile(f)(data(4))\n"
 HARMS = {
-    "flipped": lambda file: file.write_bytes(bytes(byte ^ (i == file.stat().st_size // 2) for i, byte in enumerate(file.read_bytes()))),
+    "flipped": lambda file: file.write_bytes(
+        bytes(byte ^ (i == file.stat().st_size // 2) for i, byte in enumerate(file.read_bytes()))
+    ),
     "cut": lambda file: file.write_bytes(file.read_bytes()[:-9]),
     "emptied": lambda file: file.write_bytes(b""),
     "missing": lambda file: file.unlink(),
@@ -36,7 +38,12 @@ def assert_healed(project):
 def test_damage_costs_one_miss_then_heals(project, part, harm):
     project.write(PROGRAM).run()
     key, entry = only_entry(project)
-    keys = {"record": key, "guards": blob_key(entry.body), "program": blob_key(entry.program), "kernel": blob_key(entry.blobs[-1])}
+    keys = {
+        "record": key,
+        "guards": blob_key(entry.body),
+        "program": blob_key(entry.program),
+        "kernel": blob_key(entry.blobs[-1]),
+    }
     for file in project.files() if part == "everything" else [project.store / "v1" / keys[part]]:
         HARMS[harm](file)
     run = project.run(strict=0)

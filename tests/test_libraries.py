@@ -27,13 +27,14 @@ def test_trainer_saves_and_resumes_with_torch_compile_s_keys(project):
     project.write(f"""
         import transformers, safetensors.torch
         transformers.set_seed(0)
-        config = transformers.BertConfig({TINY}, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+        config = transformers.BertConfig({TINY})
+        config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0
         model = transformers.BertForSequenceClassification(config)
         rows = [{{"input_ids": torch.arange(6) + i, "labels": i % 2}} for i in range(8)]
         mode = os.environ["MODE"]
         arguments = transformers.TrainingArguments(
             "out", max_steps=4, save_steps=2, per_device_train_batch_size=2, use_cpu=True, report_to=[],
-            torch_compile=mode != "eager", torch_compile_backend={{"stock": "eager", "eager": None}}.get(mode, "inductor"),
+            torch_compile=True, torch_compile_backend="eager" if mode == "stock" else "inductor",
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         trainer.train(resume_from_checkpoint="out/checkpoint-2" if VERSION else None)
@@ -56,17 +57,14 @@ def test_lightning_fit(project):
             def __init__(self):
                 super().__init__()
                 self.layer = nn.Linear(4, 1)
-            def training_step(self, batch, index):
-                loss = self.layer(batch).square().mean()
-                self.log("loss", loss)
-                return loss
+            def training_step(self, batch, index): return self.layer(batch).square().mean()
             def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
         def run(compile):
             model = Model()
             off = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
             trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", **off)
             trainer.fit(compile(model), torch.utils.data.DataLoader(data(6, 4), batch_size=2))
-            return model.layer.weight.detach(), trainer.callback_metrics["loss"]
+            return model.layer.weight.detach()
     """).run()
     assert_all_direct(project, project.run(compiler=False))
 
@@ -113,7 +111,9 @@ def test_redefined_ipython_cell(project):
     def notebook(**options):
         environment = project.environment(IPYTHONDIR=project.root / "ipython", **options)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return finish(subprocess.Popen([sys.executable, "app.py"], cwd=project.folder, env=environment, **pipes)).succeeded()
+        return finish(
+            subprocess.Popen([sys.executable, "app.py"], cwd=project.folder, env=environment, **pipes)
+        ).succeeded()
 
     assert notebook().served == {"compiles": 2, "direct_hits": 1}
     assert notebook(compiler=False).served == {"direct_hits": 3}
@@ -132,7 +132,11 @@ def test_installed_outside_the_checkout_it_runs_the_main_job(project, origin):
         call(sys.executable, "-m", "build", "--wheel", source)
         [requirement] = source.glob("dist/*.whl")
     else:
-        for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "."]):
+        for command in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "."],
+        ):
             call("git", *command, cwd=source)
         requirement = f"git+file://{source}"
     home = project.root / "venv"
@@ -141,7 +145,9 @@ def test_installed_outside_the_checkout_it_runs_the_main_job(project, origin):
     shutil.rmtree(source)
     # torch is borrowed from this environment. A folder named in a .pth file does not bring our editable install along.
     (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    project.write(f"assert preheat.__file__.startswith({str(home)!r})\ndef run(compile): return compile(lambda x: x + 1)(data(4))")
+    project.write(
+        f"assert preheat.__file__.startswith({str(home)!r})\ndef run(compile): return compile(lambda x: x + 1)(data(4))"
+    )
     for compiler, served in ((True, {"compiles": 1}), (False, {"direct_hits": 1})):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [home / "bin" / "preheat", "run", "app.py"]

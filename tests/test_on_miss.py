@@ -84,7 +84,7 @@ def test_check_agrees_and_repeats_no_side_effect(project):
             out.backward()
             return out, x, w.grad, log, torch.rand(1)
     """).run()
-    checked = project.run(**{"PREHEAT_CHECK": 1, "verbose": 1})
+    checked = project.run(PREHEAT_CHECK=1, verbose=1)
     assert (checked.served, checked.misses) == ({"direct_hits": 1}, {})
     assert "agrees with a fresh compile" in checked.stderr
 

@@ -39,7 +39,9 @@ def test_warm_start_imports_neither_dynamo_nor_inductor(project):
 
 
 def test_moved_project_and_store_still_hit(project):
-    project.write("import layers\ndef run(compile): return compile(layers.f)(data(4))\n--- layers.py\ndef f(x): return x + 1\n")
+    project.write(
+        "import layers\ndef run(compile): return compile(layers.f)(data(4))\n--- layers.py\ndef f(x): return x + 1\n"
+    )
     project.run()
     project.folder = project.folder.rename(project.root / "elsewhere")
     project.store = project.store.rename(project.root / "other-store")
@@ -63,7 +65,14 @@ def test_store_holds_no_folder_of_this_machine_no_weight_and_no_secret(project):
     stored = [file.read_bytes() for file in project.store.rglob("*") if file.is_file()]
     everything = b"".join(zstandard.decompress(data) if data.startswith(b"\x28\xb5") else data for data in stored)
     weight = b"\x00\x50\x9a\x44" * 2
-    for private in (project.root, project.torch_cache, sys.prefix, Path(preheat.__file__).parent, "correct-horse", weight):
+    for private in (
+        project.root,
+        project.torch_cache,
+        sys.prefix,
+        Path(preheat.__file__).parent,
+        "correct-horse",
+        weight,
+    ):
         assert os.fsencode(private) not in everything
 
 
@@ -158,7 +167,9 @@ def test_user_with_no_home_reads_a_store_that_it_cannot_write(project, writable_
         project.store.chmod(0o755)
         before = sorted((file, file.stat().st_size) for file in project.store.rglob("*"))
         # Python itself may lie in a folder that only root can enter, so the imports come first.
-        become = "import preheat.runtime.api, preheat.runtime.wrap, tempfile, ctypes\nos.setgid(54321); os.setuid(54321)\n"
+        become = (
+            "import preheat.runtime.api, preheat.runtime.wrap, tempfile, ctypes\nos.setgid(54321); os.setuid(54321)\n"
+        )
         project.write(become + "tempfile.tempdir = '/'\n" * (not writable_tmp) + SMALL)
         assert project.cli("run", "app.py", compiler=False, HOME="/nonexistent").served == {"direct_hits": 1}
         assert before == sorted((file, file.stat().st_size) for file in project.store.rglob("*"))
@@ -181,5 +192,7 @@ def test_build_for_a_level_serves_other_thread_counts(project):
 
 def test_child_processes_are_served_too(project):
     project.write(SMALL).run()
-    (project.folder / "parent.py").write_text("import subprocess, sys\nsubprocess.run([sys.executable, 'app.py'], check=True)")
+    (project.folder / "parent.py").write_text(
+        "import subprocess, sys\nsubprocess.run([sys.executable, 'app.py'], check=True)"
+    )
     assert project.cli("run", "parent.py", compiler=False).served == {"direct_hits": 1}

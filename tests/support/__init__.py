@@ -129,7 +129,10 @@ class Project:
 
     def environment(self, compiler=True, **variables):
         """Without a compiler, torch's caches are empty too. Lower-case names are preheat's settings."""
-        environment = clean_environment() | {"PYTHONDONTWRITEBYTECODE": "1", "TORCHINDUCTOR_CACHE_DIR": str(self.torch_cache)}
+        environment = clean_environment() | {
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "TORCHINDUCTOR_CACHE_DIR": str(self.torch_cache),
+        }
         if not compiler:
             environment |= {"PATH": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.root)}
         for name, value in ({"dir": self.store, "strict": 1} | variables).items():

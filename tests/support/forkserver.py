@@ -14,8 +14,9 @@ from torch._inductor import cpp_builder
 
 
 def warm_up():
-    weight = torch.ones(2, 2, requires_grad=True)
-    torch.compile(lambda x: (x @ x).sin())(weight).sum().backward()
+    # No backward: a CUDA build of torch refuses to run one in a fork of a process that has.
+    weight = torch.ones(2, 2)
+    torch.compile(lambda x: (x @ x).sin())(weight)
     torch.testing.assert_close(weight, weight)
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

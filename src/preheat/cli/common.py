@@ -17,7 +17,9 @@ def add_command(
     commands: Any, name: str, action: Callable[[argparse.Namespace], int | None], flags: Iterable[str] = STORE_SETTINGS
 ) -> argparse.ArgumentParser:
     about = action.__doc__ or ""
-    parser: argparse.ArgumentParser = commands.add_parser(name, help=about.splitlines()[0], description=about, allow_abbrev=False)
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=about.splitlines()[0], description=about, allow_abbrev=False
+    )
     parser.set_defaults(command=action)
     group = parser.add_argument_group("settings")
     for setting in flags:
@@ -70,7 +72,13 @@ def size_text(size: float) -> str:
 
 
 def duration_text(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
 
 
 def age_text(moment: float) -> str:

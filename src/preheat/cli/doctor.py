@@ -30,7 +30,9 @@ def _torch() -> Finding:
     if compat.is_tested():
         return Finding("ok", "torch", compat.torch_build())
     first, last = (".".join(map(str, compat.TESTED[index])) for index in (0, -1))
-    return Finding("problem", "torch", f"{compat.torch_build()} is untested, so nothing is cached; use {first} to {last}")
+    return Finding(
+        "problem", "torch", f"{compat.torch_build()} is untested, so nothing is cached; use {first} to {last}"
+    )
 
 
 def _compiler() -> Finding:
@@ -70,7 +72,11 @@ def _store(has_torch: bool) -> Iterator[Finding]:
 def doctor(args: argparse.Namespace) -> int:
     """Check the set-up: torch, the compiler, the store and the settings"""
     torch = _torch()
-    findings = [Finding("ok", "preheat", f"{preheat.__version__} on Python {platform.python_version()}"), torch, _compiler()]
+    findings = [
+        Finding("ok", "preheat", f"{preheat.__version__} on Python {platform.python_version()}"),
+        torch,
+        _compiler(),
+    ]
     findings += _store(has_torch="cannot be imported" not in torch.text)
     chosen = {name: (value, source) for source, layer in settings.layers().items() for name, value in layer.items()}
     findings += [Finding("ok", "setting", f"{name} = {value} ({source})") for name, (value, source) in chosen.items()]

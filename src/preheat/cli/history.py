@@ -60,7 +60,10 @@ def why(args: argparse.Namespace) -> None:
         return
     if len(shown) < len(misses):
         print(f"The last {len(shown)} of {len(misses)} misses; -n shows more.\n")
-    print("\n\n".join(f"{common.age_text(it.time)}: {common.printable(journal.describe(it))}" for it in shown) or "No misses are recorded.")
+    print(
+        "\n\n".join(f"{common.age_text(it.time)}: {common.printable(journal.describe(it))}" for it in shown)
+        or "No misses are recorded."
+    )
 
 
 def add_commands(commands: Any) -> None:

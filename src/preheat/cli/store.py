@@ -28,7 +28,11 @@ def ls(args: argparse.Namespace) -> None:
         {
             "id": digest_in(key)[:12],
             "name": entry.name,
-            "state": "quarantined" if entry.program in quarantined else "graph" if entry.program else f"{entry.action} (no graph)",
+            "state": "quarantined"
+            if entry.program in quarantined
+            else "graph"
+            if entry.program
+            else f"{entry.action} (no graph)",
             "inputs": entry.inputs,
             "target": msgspec.structs.asdict(entry.target),
             "bytes": sum(sizes.get(name, 0) for name in (key, *map(blob_key, entry.blobs))),
@@ -43,7 +47,9 @@ def ls(args: argparse.Namespace) -> None:
     elif not listed:
         print(f"The store at {stores.folder()} has no entries.")
     else:
-        common.print_table(("frame", "inputs", "built for", "size", "compile", "stored"), map(_row, listed), right=[3, 4])
+        common.print_table(
+            ("frame", "inputs", "built for", "size", "compile", "stored"), map(_row, listed), right=[3, 4]
+        )
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from torch._dynamo import exc
 from torch._dynamo.variables import ConstDictVariable, VariableTracker
 
 from preheat.record import compat
+from preheat.record.paths import escaped
 from preheat.replay.torch_loader import replaced
 
 
@@ -21,9 +22,19 @@ def _with_subclasses(base: type) -> set[type]:
     return {base}.union(*map(_with_subclasses, base.__subclasses__()))
 
 
+def _has_attribute(name: object) -> str:
+    return f"hasattr({{0}}, {escaped(repr(str(name)))})"
+
+
+def _has_key(key: Any) -> str:
+    if key.is_python_constant() and type(constant := key.as_python_constant()) in (str, bytes, int):
+        return f"{escaped(repr(constant))} in {{0}}"
+    return "list(dict.keys({0}))"
+
+
 @contextlib.contextmanager
 def watching(asked: Callable[[Any, str], None]) -> Iterator[None]:
-    """Calls ``asked(source, name)`` for each attribute that was missed or tested for. A missing key gets a guard of Dynamo's."""
+    """Calls ``asked(source, path template)`` for each attribute or key that was missed or tested for."""
 
     def getting(original: Any) -> Any:
         @functools.wraps(original)
@@ -31,7 +42,7 @@ def watching(asked: Callable[[Any, str], None]) -> Iterator[None]:
             try:
                 return original(self, tx, name, *args, **kwargs)
             except exc.ObservedAttributeError:
-                asked(self.source, name)
+                asked(self.source, _has_attribute(name))
                 raise
 
         return get
@@ -40,7 +51,7 @@ def watching(asked: Callable[[Any, str], None]) -> Iterator[None]:
         @functools.wraps(original)
         def ask(self: Any, tx: Any, name: str) -> Any:
             answer = original(self, tx, name)
-            asked(self.source, name)  # Unguarded either way, for some kinds of object.
+            asked(self.source, _has_attribute(name))  # Unguarded either way, for some kinds of object.
             return answer
 
         return ask
@@ -51,7 +62,7 @@ def watching(asked: Callable[[Any, str], None]) -> Iterator[None]:
         try:
             return get_item(self, tx, key)
         except exc.ObservedKeyError:
-            self.install_dict_contains_guard(tx, [key])
+            asked(self.source, _has_key(key))
             raise
 
     with contextlib.ExitStack() as stack:

@@ -203,7 +203,9 @@ class _Job:
             builder.blobs |= shelf.blobs
         return built
 
-    def _capture(self, built: Built, assembly: program.Assembly, shelf: Any, guards_before: int, seconds: float) -> None:
+    def _capture(
+        self, built: Built, assembly: program.Assembly, shelf: Any, guards_before: int, seconds: float
+    ) -> None:
         builder, cache = self.builder, self.builder.cache
         assert cache is not None and self.facts is not None
         if assembly.metadata is None:
@@ -220,7 +222,9 @@ class _Job:
         shape_guards = self._shape_guards(guards_before)
         built.record = Graph(
             blobs=[digest, *binaries],
-            target=kernels.current_target([shelf.blobs[it] for it in binaries], bool(self.facts.devices - {"cpu", "meta"})),
+            target=kernels.current_target(
+                [shelf.blobs[it] for it in binaries], bool(self.facts.devices - {"cpu", "meta"})
+            ),
             program=digest,
             shape_guards=shape_guards or "",
             mutated_inputs=assembly.mutated_inputs(),

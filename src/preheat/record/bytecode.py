@@ -27,8 +27,9 @@ from preheat.replay.fingerprint import cells, module_name, nested_code
 def _constant_source(value: Any, scope: dict[str, Any]) -> str:
     if value is scope:
         return "G"
-    if type(value) is dict and getattr(sys.modules.get(value.get("__name__", "")), "__dict__", None) is value:
-        return f"vars(module({module_name(value['__name__'])!r}))"
+    home = value.get("__name__", "") if type(value) is dict else ""
+    if home in sys.modules and vars(sys.modules[home]) is value:
+        return f"vars(module({module_name(home)!r}))"
     if type(value) is tuple:
         return f"({''.join(f'{_constant_source(item, scope)}, ' for item in value)})"
     if type(value) is torch.Size:
@@ -60,7 +61,9 @@ def _survives_marshal(value: Any) -> bool:
 
 def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str, Any]) -> Code:
     code = _unplaced(code)
-    live = {index: _constant_source(each, scope) for index, each in enumerate(code.co_consts) if not _survives_marshal(each)}
+    live = {
+        index: _constant_source(each, scope) for index, each in enumerate(code.co_consts) if not _survives_marshal(each)
+    }
     constants = tuple(None if index in live else each for index, each in enumerate(code.co_consts))
     return Code(marshal.dumps(code.replace(co_consts=constants)), original.co_firstlineno, live)
 
@@ -105,18 +108,25 @@ def _draws(calls: Sequence[Any]) -> RandomGlobal:
 
 
 def stored_globals(
-    code: types.CodeType, original: types.CodeType, scope: dict[str, Any], attempt: Attempt, graphs: Sequence[Built], guards: Translator
+    code: types.CodeType,
+    original: types.CodeType,
+    scope: dict[str, Any],
+    attempt: Attempt,
+    graphs: Sequence[Built],
+    guards: Translator,
 ) -> dict[str, Global]:
     found: dict[str, Global] = {}
     for name in _globals_read(code):
-        value = attempt.installed.get(name, scope.get(name))
+        value: Any = attempt.installed.get(name, scope.get(name))
         if name.startswith("__import_") or (name in attempt.installed and isinstance(value, types.ModuleType)):
             found[name] = ModuleGlobal(module_name(attempt.imports.get(name) or value.__name__))
         elif name not in attempt.installed:
             continue
         elif name.startswith("__compiled_fn"):
             empty = compat.is_empty_graph(innermost_fn(value))
-            found[name] = PathGlobal(guards.table.add("lambda *inputs: ()"), False) if empty else _graph(value, graphs, guards)
+            found[name] = (
+                PathGlobal(guards.table.add("lambda *inputs: ()"), False) if empty else _graph(value, graphs, guards)
+            )
         elif name.startswith("__builtins_dict__"):
             found[name] = PathGlobal(guards.table.add("B"), weak=False)
         elif name.startswith("__gen_rand_values"):

@@ -22,15 +22,16 @@ def _copy(value: Any) -> Any:
     with torch.no_grad():
         extent = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)) + 1
         flat = value.detach().as_strided([extent if value.numel() else 0], [1]).clone()
-        copy = flat.as_strided(value.shape, value.stride()).detach().requires_grad_(value.requires_grad)
-    return copy
+        return flat.as_strided(value.shape, value.stride()).detach().requires_grad_(value.requires_grad)
 
 
 def _observe(call: Callable[..., Any], inputs: Sequence[Any], order: Sequence[int]) -> dict[str, Any]:
     """All that a graph does to copies of ``inputs``. The random state is left as it was."""
     leaves = [_copy(each) for each in inputs]
     # A leaf cannot be changed in place, and the real input may be no leaf.
-    copies = [it.clone() if torch.is_tensor(it) and not real.is_leaf else it for it, real in zip(leaves, inputs, strict=True)]
+    copies = [
+        it.clone() if torch.is_tensor(it) and not real.is_leaf else it for it, real in zip(leaves, inputs, strict=True)
+    ]
     devices = sorted({each.device.index for each in inputs if torch.is_tensor(each) and each.is_cuda})
     with torch.random.fork_rng(devices=devices), torch.set_grad_enabled(torch.is_grad_enabled()):
         outputs = list(call(*(copies[index] for index in order)))
@@ -61,8 +62,10 @@ def _disagreement(stored: dict[str, Any], fresh: dict[str, Any]) -> str:
 def comparing(
     built: Built, stored: Callable[..., Any], stored_inputs: Sequence[str], report: Callable[[str], None]
 ) -> Callable[..., Any]:
-    """The fresh graph, which on its first call also tells ``report`` how the stored one disagrees, or "" if it agrees."""
-    fresh_names, stored_names = ([_NUMBERED.sub("", it) for it in names] for names in (input_names(built.sources), stored_inputs))
+    """The fresh graph, which on its first call also tells ``report`` how the stored one disagrees, if it does."""
+    fresh_names, stored_names = (
+        [_NUMBERED.sub("", it) for it in names] for names in (input_names(built.sources), stored_inputs)
+    )
     pending = True
 
     def call(*inputs: Any) -> Any:
@@ -72,7 +75,9 @@ def comparing(
             if sorted(fresh_names) != sorted(stored_names):
                 report("a fresh trace reads other inputs")
             else:
-                order = range(len(inputs)) if fresh_names == stored_names else list(map(fresh_names.index, stored_names))
+                order = (
+                    range(len(inputs)) if fresh_names == stored_names else list(map(fresh_names.index, stored_names))
+                )
                 report(_disagreement(_observe(stored, inputs, order), _observe(built.call, inputs, range(len(inputs)))))
         return built.call(*inputs)
 

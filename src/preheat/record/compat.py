@@ -22,7 +22,9 @@ def is_resume_code(code: types.CodeType) -> bool:
 
 def resume_metadata(code: types.CodeType) -> dict[str, bool | list[int]]:
     metadata = ContinueExecutionCache.generated_code_metadata[code]
-    return {each.name: getattr(metadata, each.name) for each in dataclasses.fields(metadata) if each.name not in _REBUILT}
+    return {
+        each.name: getattr(metadata, each.name) for each in dataclasses.fields(metadata) if each.name not in _REBUILT
+    }
 
 
 def restore_resume_metadata(code: types.CodeType, original: types.CodeType, stored: Mapping[str, Any]) -> None:

@@ -20,7 +20,8 @@ from preheat.record import compat, entry, seen_sizes, trace
 from preheat.record.backend import Built, GraphBuilder
 from preheat.record.containment import Containment
 from preheat.replay import bytecode, frames, verdict
-from preheat.replay.compat import Frame, eval_frame as evaluator
+from preheat.replay.compat import Frame
+from preheat.replay.compat import eval_frame as evaluator
 from preheat.replay.fingerprint import Fingerprinter
 from preheat.replay.lookup import Moment
 from preheat.store.cache import Cache

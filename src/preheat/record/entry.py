@@ -45,7 +45,10 @@ def _translator(moment: Moment, attempt: Attempt) -> Translator:
 
 def _in_order(guards: Sequence[Any]) -> list[Any]:
     """Guards on Dynamo's own globals come last: those are found again through the paths of the others."""
-    return sorted(guards, key=lambda guard: (guard.name.startswith("G['_") and "__import_" not in guard.name, Guard.sort_key(guard)))
+    return sorted(
+        guards,
+        key=lambda guard: (guard.name.startswith("G['_") and "__import_" not in guard.name, Guard.sort_key(guard)),
+    )
 
 
 def _home(code: types.CodeType) -> Iterator[types.ModuleType]:
@@ -96,11 +99,12 @@ def _add_constants(guards: Translator, trace: Trace) -> None:
 
 
 def _add_unguarded_answers(guards: Translator, trace: Trace) -> None:
-    for source, name in trace.attributes:
-        # An owner with no path is one that the traced code made itself.
-        with contextlib.suppress(NotReplayable, NotImplementedError):
+    for source, template in trace.questions:
+        try:
             owner = guards.table.of_source(source)
-            guards.fact(guards.table.add(f"hasattr({{0}}, {escaped(repr(name))})", owner), Probe.RESULT)
+        except (NotReplayable, NotImplementedError):
+            continue  # An owner with no path is one that the traced code made itself.
+        guards.fact(guards.table.add(template, owner), Probe.RESULT)
     # isinstance() can be true through ABCMeta.register(), which shows in neither class.
     classes = [pin.path for pin in guards.pins if isinstance(guards.values[pin.path], type)]
     for base in classes:
@@ -147,7 +151,10 @@ def _refuse_addresses(guards: Translator, code: types.CodeType, graphs: Sequence
 
 def _shown_inputs(guards: Translator, stored: Guards) -> list[str]:
     arguments = [each for each in stored.tensors if each.is_argument][:_SHOWN_INPUTS]
-    return [f"{guards.table.name(it.path)}: {it.dtype.removeprefix('torch.')}{bind.sizes_text(it.sizes)}" for it in arguments]
+    return [
+        f"{guards.table.name(it.path)}: {it.dtype.removeprefix('torch.')}{bind.sizes_text(it.sizes)}"
+        for it in arguments
+    ]
 
 
 def _prove(body: Body, moment: Moment) -> None:
@@ -157,7 +164,9 @@ def _prove(body: Body, moment: Moment) -> None:
         raise NotReplayable(f"its guards do not hold twice in a row{f': {found[0].text}' if found else ''}")
 
 
-def _assemble(moment: Moment, action: Action, guards: Translator, body: Body, built: Built | None, seconds: float) -> Assembled:
+def _assemble(
+    moment: Moment, action: Action, guards: Translator, body: Body, built: Built | None, seconds: float
+) -> Assembled:
     _prove(body, moment)
     packed, parts = records.pack(body), records.pack(moment.prints.parts)
     if any(len(secret) >= _SHORTEST_SECRET and secret in packed for secret in guards.secrets()):
@@ -183,7 +192,9 @@ def _assemble(moment: Moment, action: Action, guards: Translator, body: Body, bu
     return Assembled(entry, {of_content(packed): packed, of_content(parts): parts})
 
 
-def for_compiled(moment: Moment, trace: Trace, code: types.CodeType, graphs: Sequence[Built], seconds: float) -> Assembled:
+def for_compiled(
+    moment: Moment, trace: Trace, code: types.CodeType, graphs: Sequence[Built], seconds: float
+) -> Assembled:
     attempt, frame = trace.final, moment.frame
     assert attempt is not None
     if len(graphs) > 1:

@@ -101,7 +101,7 @@ class GraphFacts:
             if target.name() not in _SELF_CONTAINED:
                 raise NotReplayable(f"its graph uses {target.name()}, which refers to objects of this process")
             self.has_side_effects |= target.name() == "print"
-            return target.name()
+            return str(target.name())
         if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             self.has_side_effects |= "c10d" in str(target) or str(target).startswith("aten._print")
         if names := opaque.operator_names(target):
@@ -155,4 +155,12 @@ def input_facts(value: Any, sizes: Mapping[str, Any] | None, prints: Fingerprint
     base = value._base if value._is_view() else None
     flags = (value.requires_grad, value.is_leaf, value.is_inference(), base is None, value.storage_offset())
     keys = str(torch._C._dispatch_keys(value))
-    return (prints.of(type(value)), str(value.dtype), str(value.device), str(layout), flags, keys, get_static_address_type(value))
+    return (
+        prints.of(type(value)),
+        str(value.dtype),
+        str(value.device),
+        str(layout),
+        flags,
+        keys,
+        get_static_address_type(value),
+    )

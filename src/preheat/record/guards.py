@@ -159,7 +159,7 @@ class Translator:
     def _ordered_dicts(self) -> set[int]:
         return {id(self.values[self.table.of_source(source)]) for source in self._ordered}
 
-    def tensor(self, path: int, sizes: Sizes | None) -> None:
+    def tensor(self, path: int, sizes: Sizes) -> None:
         tensor = self.values[path]
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise NotReplayable(f"{self.table.name(path)} is a sparse or nested tensor")
@@ -178,7 +178,7 @@ class Translator:
             str(tensor.device),
             tensor.requires_grad,
             bind.dispatch_keys(tensor),
-            *(sizes or ((None,) * tensor.dim(),) * 2),
+            *sizes,
             helpers.marks_of(tensor),
             is_argument="L[" in spelling and not is_state,
             kind=name_of(type(tensor)),
@@ -216,7 +216,7 @@ class Translator:
         elif not guard.name:
             self._process_state(kind)
         elif kind == "TENSOR_MATCH" and not match_on_id_for_tensor(guard):
-            self.tensor(self.table.of_source(guard.originating_source), sizes.get(guard.originating_source))
+            self.tensor(self.table.of_source(guard.originating_source), sizes[guard.originating_source])
         elif kind == "DUPLICATE_INPUT":
             pair = (guard.originating_source, given["source_b"])
             if not any(map(is_from_skip_guard_source, pair)):

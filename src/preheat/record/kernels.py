@@ -70,7 +70,9 @@ def _without_folders(binary: bytes) -> bytes:
     for folder in sorted((os.fsencode(each) for each in folders if each), key=len, reverse=True):
         blank = b"/" + b"_" * (len(folder) - 1)
         # Only where a whole string of text starts with it, so that machine code is never touched.
-        binary = re.sub(rb"(?<=[\0: \"])" + re.escape(folder) + rb"(?=[/:\0])", blank, binary) if len(folder) > 7 else binary
+        binary = (
+            re.sub(rb"(?<=[\0: \"])" + re.escape(folder) + rb"(?=[/:\0])", blank, binary) if len(folder) > 7 else binary
+        )
     return binary
 
 

@@ -65,7 +65,10 @@ def watching_assembly() -> Iterator[Assembly]:
         spec.fw_metadata.bw_donated_idxs = spec.fw_metadata.bw_donated_idxs or []
         return join(spec, *args, **kwargs)
 
-    with replaced(RuntimeWrapper, "post_compile", wrapping), replaced(AOTDispatchAutograd, "post_compile", staticmethod(joining)):
+    with (
+        replaced(RuntimeWrapper, "post_compile", wrapping),
+        replaced(AOTDispatchAutograd, "post_compile", staticmethod(joining)),
+    ):
         yield assembly
 
 
@@ -107,7 +110,13 @@ def _aliases(assembly: Assembly) -> Iterator[Alias]:
         steps = output.view_meta_sequence.sequence if assembly.replays_views and output.view_meta_sequence else None
         pickled = b"" if steps is None or any(step.has_symbolic_inputs for step in steps) else pickle.dumps(steps)
         if kind in ("is_input", "alias_of_input"):
-            yield Alias(index, Base.SAME_INPUT if kind == "is_input" else Base.VIEW_OF_INPUT, base, output.requires_grad, pickled)
+            yield Alias(
+                index,
+                Base.SAME_INPUT if kind == "is_input" else Base.VIEW_OF_INPUT,
+                base,
+                output.requires_grad,
+                pickled,
+            )
         elif kind == "alias_of_intermediate_base_is_user_output":
             yield Alias(index, Base.VIEW_OF_RESULT, base, output.requires_grad, pickled)
         elif kind in ("alias_of_intermediate", "alias_of_intermediate_save_as_output"):
@@ -152,7 +161,9 @@ def _backward(assembly: Assembly, shelf: KernelShelf) -> Backward:
     differentiated += [
         first + i
         for i, each in enumerate(meta.output_info)
-        if each.output_type.name in _DIFFERENTIATED and issubclass(each.raw_type, torch.Tensor) and each.requires_grad_for_backward
+        if each.output_type.name in _DIFFERENTIATED
+        and issubclass(each.raw_type, torch.Tensor)
+        and each.requires_grad_for_backward
     ]
     differentiated += range(first + meta.num_outputs, returned)
     hidden = [i for i, each in enumerate(changed) if each.mutates_metadata and not each.mutates_data]

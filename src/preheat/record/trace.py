@@ -13,10 +13,9 @@ import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.guards import CheckFunctionManager, convert_to_concrete_values
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import is_stdlib
 from torch._dynamo.variables import functions, optimizer
 from torch._dynamo.variables import torch as torch_variables
-
-from torch._dynamo.symbolic_convert import is_stdlib
 
 from preheat.record import absences
 from preheat.record.guards import Sizes
@@ -45,8 +44,8 @@ class Attempt:
 class Trace:
     attempts: dict[Any, Attempt] = field(default_factory=dict)
     final: Attempt | None = None
-    # Attributes whose presence Dynamo relied on, with the source of their owner.
-    attributes: dict[tuple[Any, str], None] = field(default_factory=dict)
+    # Questions whose answers Dynamo relied on without a guard: a source, and a path template to apply to it.
+    questions: dict[tuple[Any, str], None] = field(default_factory=dict)
     # Calls whose results Dynamo took as constants: function, arguments, keyword arguments.
     constants: list[tuple[Any, list[Any], dict[str, Any]]] = field(default_factory=list)
     # Calls that created an optimizer's state: optimizer, arguments.
@@ -78,7 +77,9 @@ def _asks_about_the_machine(function: Any) -> bool:
     if module.startswith("torch.distributed"):
         return True
     folded = (*torch_variables.constant_fold_functions, *torch_variables.constant_fold_functions_need_guards)
-    return any(function is each for each in folded) and module != "math" and not any(w in name for w in _GUARDED_ELSEWHERE)
+    return (
+        any(function is each for each in folded) and module != "math" and not any(w in name for w in _GUARDED_ELSEWHERE)
+    )
 
 
 @contextlib.contextmanager
@@ -122,9 +123,9 @@ def watching(frame: Frame) -> Iterator[Trace]:
         trace.optimizer_setup.append((self.value, [[] if it == [] else it for it in plain], dict(named)))
         return plain, named
 
-    def asked(source: Any, name: str) -> None:
-        if source is not None and isinstance(name, str):
-            trace.attributes[source, name] = None
+    def asked(source: Any, template: str) -> None:
+        if source is not None:
+            trace.questions[source, template] = None
 
     keep_alive: list[Any] = []
     with (

@@ -37,12 +37,12 @@ def kernel_sources(source: str) -> list[str]:
 
 
 def _extern_source(name: str) -> str:
-    function = getattr(extern_kernels, name)
+    function: Any = getattr(extern_kernels, name)
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return f"torch.ops.{function}"
     for home, module in (("torch", torch), ("torch._C._nn", torch._C._nn)):
-        if getattr(module, getattr(function, "__name__", ""), None) is function:
-            return f"{home}.{function.__name__}"
+        if getattr(module, member := getattr(function, "__name__", ""), None) is function:
+            return f"{home}.{member}"
     raise NotLean(f"it calls Inductor's own {name}")
 
 
@@ -120,7 +120,9 @@ def from_inductor(graph: CompiledFxGraph, shelf: KernelShelf) -> Wrapper:
                 raise NotLean(f"Inductor gives it {name} from outside")
         elif isinstance(statement, ast.Assign) and _kernel_call(statement.value):
             kernels[name] = shelf.digest(scope[name])
-        elif isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant) and scope[name] is not None:
+        elif (
+            isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant) and scope[name] is not None
+        ):
             constants[name] = _constant(scope[name])
         else:
             kept.add(statement)

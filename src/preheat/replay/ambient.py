@@ -13,7 +13,14 @@ import torch
 import torch.utils._device
 
 from preheat.replay import compat
-from preheat.replay.fingerprint import Fingerprinter, is_torch_name, literal, name_of, without_dynamo_patch, wrapped_functions
+from preheat.replay.fingerprint import (
+    Fingerprinter,
+    is_torch_name,
+    literal,
+    name_of,
+    without_dynamo_patch,
+    wrapped_functions,
+)
 from preheat.replay.opaque import opaque
 
 THREADS = "the number of threads"
@@ -129,7 +136,7 @@ def _is_foreign(value: Any) -> bool:
 
 
 def _patches(prints: Fingerprinter) -> dict[str, str]:
-    """Replaced torch functions. Dynamo puts a call of one torch function into a graph unseen, and it may call others."""
+    """Replaced torch functions. Dynamo does not look inside a torch function, and one may call another."""
     found = {}
     scopes = {name: vars(module) for name in _PATCHABLE if (module := compat.loaded(name))}
     for prefix, scope in (scopes | {"torch.Tensor": dict(vars(torch.Tensor))}).items():
@@ -140,7 +147,7 @@ def _patches(prints: Fingerprinter) -> dict[str, str]:
             if type(value) in (types.BuiltinFunctionType, types.MethodDescriptorType):
                 if value.__name__ != name:
                     aliases.append(f"{name}={value.__name__}")
-            elif name.startswith("_") and not name.startswith("__") or (prefix, name) in _NEVER_IN_A_GRAPH:
+            elif (name.startswith("_") and not name.startswith("__")) or (prefix, name) in _NEVER_IN_A_GRAPH:
                 continue
             elif _is_foreign(value) and type(value).__module__ not in ("typing", "types"):
                 found[f"{prefix}.{name}"] = opaque(prints, value, f"the replaced {prefix}.{name}")

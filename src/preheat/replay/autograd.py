@@ -103,6 +103,6 @@ def differentiable(forward: Boxed, backward: Boxed, plan: Backward) -> Boxed:
                 inputs[index] = inputs[index].detach()
         with torch.autograd._force_original_view_tracking(True), torch.enable_grad():
             results = CompiledFunction.apply(*inputs)
-        return [each.tensor if type(each) is _Hidden else each for each in results] if plan.hidden else results  # type: ignore[no-any-return]
+        return [each.tensor if type(each) is _Hidden else each for each in results] if plan.hidden else results
 
     return run

@@ -29,12 +29,18 @@ class _Writer:
         self.uses.update(tensor.path for tensor in guards.tensors for _ in range(2))
         self.type_checks: dict[int, Check] = {}
         for check in (*guards.checks, *guards.shapes):
-            self.uses.update(path for n, path in enumerate(check.paths) for _ in range(self.test(check).count(f"{{{n}}}")))
+            self.uses.update(
+                path for n, path in enumerate(check.paths) for _ in range(self.test(check).count(f"{{{n}}}"))
+            )
             if check.pin >= 0 and guards.paths[check.paths[0]].template == "type({0})":
                 self.type_checks[guards.paths[check.paths[0]].parents[0]] = check
 
     def test(self, check: Check) -> str:
-        return check.test if check.pin < 0 else _PIN_TESTS[self.guards.pins[check.pin].hold].replace("{k}", f"k{check.pin}")
+        return (
+            check.test
+            if check.pin < 0
+            else _PIN_TESTS[self.guards.pins[check.pin].hold].replace("{k}", f"k{check.pin}")
+        )
 
     def value(self, index: int) -> str:
         if index not in self.names:
@@ -73,7 +79,9 @@ class _Writer:
             name = self.value(tensor.path)
             self.require(f"unmarked({name}.__dict__) or marks_within({name}, {tensor.marks!r})")
         body = "\n        ".join(self.lines or ["pass"])
-        return f"def check(L):\n    try:\n        {body}\n    except Exception:\n        return False\n    return True\n"
+        return (
+            f"def check(L):\n    try:\n        {body}\n    except Exception:\n        return False\n    return True\n"
+        )
 
 
 def compile_checks(guards: Guards) -> bytes:

@@ -88,8 +88,8 @@ class Comparison:
                 yield from self.of(f"{subject} ({name})", before, now, reason)
 
     def _function_name(self, code: types.CodeType) -> str:
-        owners = self.prints.objects.items()
-        return next((self.prints.parts[key].label for key, it in owners if getattr(it, "__code__", None) is code), "")
+        owners = (it for it in self.prints.objects.values() if isinstance(it, types.FunctionType))
+        return next((name_of(it) for it in owners if it.__code__ is code), "")
 
 
 class _Explainer:
@@ -148,7 +148,9 @@ class _Explainer:
         elif check.expected:
             shown = repr(value) if value is None or type(value) in (bool, int) else f"a {type(value).__name__}"
             hooks = re.fullmatch(r"len\((.*)\._(\w*hook)s\)", self.name(path))
-            text = f"{hooks[1]} has {shown} {hooks[2].replace('_', ' ')}(s)" if hooks else f"{self.name(path)} is {shown}"
+            text = (
+                f"{hooks[1]} has {shown} {hooks[2].replace('_', ' ')}(s)" if hooks else f"{self.name(path)} is {shown}"
+            )
             yield Difference(self.reason(path), f"{text} (stored: {check.expected})")
         else:
             yield Difference(self.reason(path), f"it no longer holds that {self.test(check)}")
@@ -164,7 +166,9 @@ class _Explainer:
     def unreachable(self, error: Unreachable) -> Iterator[Difference]:
         path = self.guards.paths[error.path]
         if error.found:
-            yield Difference(self.reason(error.path), f"{self.name(error.path)} is a {error.found} (stored: {path.kind})")
+            yield Difference(
+                self.reason(error.path), f"{self.name(error.path)} is a {error.found} (stored: {path.kind})"
+            )
         elif imported_by(path) not in self.guards.imports:
             yield Difference(self.reason(error.path), f"{self.name(error.path)} is missing")
 

@@ -251,7 +251,9 @@ class Fingerprinter:
         value = without_dynamo_patch(value)
         kind = type(value)
         if kind is types.FunctionType and "_is_torch_compile" in value.__dict__ and _is_wrapper(value):
-            return self.composite(value, {"compiled": self._member(value.__dict__["_torchdynamo_orig_callable"])}, "wrapper")
+            return self.composite(
+                value, {"compiled": self._member(value.__dict__["_torchdynamo_orig_callable"])}, "wrapper"
+            )
         if kind is types.FunctionType:
             closure = {f"cell {name}": self._member(held) for name, held in cells(value).items()}
             return self.composite(value, self._function_parts(value) | closure)
@@ -315,7 +317,9 @@ class Fingerprinter:
         defaults = function.__defaults__ or ()
         if function.__kwdefaults__:
             defaults += tuple(item for pair in sorted(function.__kwdefaults__.items()) for item in pair)
-        return " ".join([repr(it) if type(it) in _READABLE else self._member(it) for it in defaults]) if defaults else ""
+        return (
+            " ".join([repr(it) if type(it) in _READABLE else self._member(it) for it in defaults]) if defaults else ""
+        )
 
     def _members(self, owner: type) -> str:
         if owner.__flags__ & _IMMUTABLE_TYPE:
@@ -330,7 +334,10 @@ class Fingerprinter:
         if type(value) is types.FunctionType and value.__closure__ is None and not value.__dict__:
             # A model's classes hold a thousand of these, so they are spared a table of parts each.
             self.covered.append(value.__code__)
-            home, code = module_name(value.__globals__.get("__name__")), code_in_scope(value.__code__, value.__globals__)
+            home, code = (
+                module_name(value.__globals__.get("__name__")),
+                code_in_scope(value.__code__, value.__globals__),
+            )
             self.objects[fingerprint := f"#{code} {home} {self._defaults(value)}"] = value
             return fingerprint
         if type(value) is types.FunctionType or isinstance(value, _NATIVE_CALLABLES):

@@ -59,7 +59,7 @@ def identify(frame: Frame) -> Identity:
 def _shown(name: str) -> str:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     if script and name.startswith("__main__."):
-        return os.path.splitext(os.path.basename(script))[0] + name.removeprefix("__main__")
+        return os.path.splitext(os.path.basename(str(script)))[0] + name.removeprefix("__main__")
     return name
 
 

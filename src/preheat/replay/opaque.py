@@ -73,7 +73,9 @@ class _Reach:
                 for name in sorted(self.names & vars(module).keys()):
                     self.visit_global(vars(module), name)
         if "ops" in self.names:
-            self.operators.update(name for name in custom_operators() if set(name.split(".")[0].split("::")) <= self.names)
+            self.operators.update(
+                name for name in custom_operators() if set(name.split(".")[0].split("::")) <= self.names
+            )
         self.found |= {f"operator {name}": operator(self.prints, name) for name in sorted(self.operators)}
         return self.found
 
@@ -201,7 +203,9 @@ def operator_names(value: Any) -> list[str]:
         value = value._opoverload
     if isinstance(value, torch._ops.OpOverloadPacket):
         return [name for overload in value.overloads() for name in operator_names(getattr(value, overload))]
-    return [value.name()] if isinstance(value, torch._ops.OpOverload) and value.namespace not in _TORCH_NAMESPACES else []
+    return (
+        [value.name()] if isinstance(value, torch._ops.OpOverload) and value.namespace not in _TORCH_NAMESPACES else []
+    )
 
 
 def operator(prints: Fingerprinter, name: str) -> str:
@@ -216,9 +220,8 @@ def _operator(prints: Fingerprinter, name: str) -> str:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     registered = torch._library.simple_registry.singleton.find(op.name())
     definition = torch._library.custom_ops.OPDEFS.get(packet)
-    if has_kernel("CompositeImplicitAutograd") or has_kernel("AutocastCPU") or has_kernel("AutocastCUDA"):
-        if definition is None:
-            raise NotReplayable(f"the operator {packet} is traced through a kernel that cannot be read back")
+    if definition is None and any(map(has_kernel, ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA"))):
+        raise NotReplayable(f"the operator {packet} is traced through a kernel that cannot be read back")
     parts = {"schema": str(op._schema), "tags": str(sorted(map(str, op.tags)))}
     if definition is not None:
         hooks = {"fake": "_abstract_fn", "backward": "_backward_fn", "setup_context": "_setup_context_fn"}

@@ -33,7 +33,9 @@ def _modes_cleared() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
-def load(cache: Cache, digest: ContentDigest, lifted: Sequence[torch.Tensor] = (), without_modes: bool = False) -> GraphCall:
+def load(
+    cache: Cache, digest: ContentDigest, lifted: Sequence[torch.Tensor] = (), without_modes: bool = False
+) -> GraphCall:
     """``lifted`` are first inputs that the caller does not pass. Guards on their identity keep them valid."""
     program = read(cache, digest)
     with _modes_cleared():

@@ -84,7 +84,9 @@ def keeping_tuning(call: Callable[..., Any], cache: Cache, digest: ContentDigest
 
 def _keep_new_tuning(cache: Cache, digest: ContentDigest, kept: set[Path]) -> None:
     modules = helpers.import_module("torch._inductor.codecache").PyCodeCache.modules
-    tuners = [each for module in modules for each in vars(module).values() if hasattr(type(each), "autotune_to_one_config")]
+    tuners = [
+        each for module in modules for each in vars(module).values() if hasattr(type(each), "autotune_to_one_config")
+    ]
     folders = {Path(tuner.filename).parent for tuner in tuners if tuner.filename}
     if new := {file for folder in folders for file in folder.glob("*.best_config")} - kept:
         kept |= new

@@ -88,7 +88,9 @@ def compile(model: Any = None, *, on_miss: str | None = None, **arguments: Any) 
         raise SettingsError(f"target {label} needs {', '.join(missing)}, which this CPU lacks")
     from preheat.runtime.wrap import Context
 
-    given = {name: copy.copy(arguments[name]) for name, unset in _HANDLED.items() if arguments.get(name, unset) != unset}
+    given = {
+        name: copy.copy(arguments[name]) for name, unset in _HANDLED.items() if arguments.get(name, unset) != unset
+    }
     if given.get("mode") == "default":
         del given["mode"]
     context = Context(given, on_miss)

@@ -19,7 +19,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
     """Holds the original as ``_orig_mod``, and hands every other attribute on to it."""
 
     def __init__(self, original: torch.nn.Module, context: Any) -> None:
-        vars(self).update(vars(torch.nn.Module()), dynamo_ctx=context, forward=context(original))
+        self.__dict__.update(vars(torch.nn.Module()), dynamo_ctx=context, forward=context(original))
         self._modules["_orig_mod"] = original
 
     @property  # type: ignore[misc]

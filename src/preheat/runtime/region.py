@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 import sys
@@ -16,7 +15,7 @@ import torch
 
 import preheat
 from preheat import settings
-from preheat.replay import ambient, bytecode, compat, frames, trampoline, verdict
+from preheat.replay import ambient, compat, frames, trampoline, verdict
 from preheat.replay.compat import Frame
 from preheat.replay.fingerprint import Fingerprinter
 from preheat.runtime.after_import import after_import
@@ -82,7 +81,10 @@ class Region:
     def of(cls, arguments: Mapping[str, Any], on_miss: str | None) -> Region:
         with _lock:
             for region in _regions:
-                if repr(region.arguments) == repr(arguments) and (region.arguments, region.chosen_on_miss) == (arguments, on_miss):
+                if repr(region.arguments) == repr(arguments) and (region.arguments, region.chosen_on_miss) == (
+                    arguments,
+                    on_miss,
+                ):
                     return region
             _regions.append(cls(arguments, on_miss))
             return _regions[-1]
@@ -93,7 +95,11 @@ class Region:
         named = {name: self.arguments.get(name) for name in ("fullgraph", "dynamic", "mode")}
         named |= {f"options.{name}": value for name, value in (self.arguments.get("options") or {}).items()}
         prints = Fingerprinter()
-        return {name: value if name == "mode" else ambient.setting_value(prints, value, name) for name, value in named.items() if value is not None}
+        return {
+            name: value if name == "mode" else ambient.setting_value(prints, value, name)
+            for name, value in named.items()
+            if value is not None
+        }
 
     def on_miss(self) -> str:
         by_stance = {"eager_on_recompile": "eager", "fail_on_recompile": "stance"}

@@ -84,14 +84,17 @@ class Visit:
     def serve(self) -> Any:
         with _collector_paused():
             answer = self._contained(self._from_store)
+        self._report_faults()
+        if isinstance(answer, Hit):
+            return self._checked(answer)
+        return answer or self._missed()
+
+    def _report_faults(self) -> None:
         if self.candidates is not None:
             self.faults += self.candidates.faults
             self.candidates.faults = []
         for fault in self.faults:
             stores.report_fault(fault)
-        if isinstance(answer, Hit):
-            return self._checked(answer)
-        return answer or self._missed()
 
     def _contained(self, step: Any) -> Any:
         """The one boundary of the warm path: whatever goes wrong there is a miss."""
@@ -141,7 +144,9 @@ class Visit:
         assert body is not None and bound is not None
         code = bytecode.install(body, self.frame, bound.values, functools.partial(_load_graph, hit))
         pinned = {id(bound.values[pin.path]) for pin in body.guards.pins if pin.hold is Hold.WEAK}
-        modules = {name: it for name, it in self.frame.f_locals.items() if id(it) in pinned and isinstance(it, torch.nn.Module)}
+        modules = {
+            name: it for name, it in self.frame.f_locals.items() if id(it) in pinned and isinstance(it, torch.nn.Module)
+        }
         answer = verdict.run(code, verdict.ReplayedGuards(bound.check, self.frame, modules), self.name)
         self.history.bindings += 1
         self._count_hit(hit)
@@ -151,7 +156,9 @@ class Visit:
         key, entry = hit.candidate.key, hit.candidate.entry
         if key not in self.history.served and entry.program:
             seconds = round(time.perf_counter() - self.started, 3)
-            events.report(events.make(self.name, Outcome.DIRECT_HIT, seconds=seconds, saved=max(0, entry.seconds - seconds)))
+            events.report(
+                events.make(self.name, Outcome.DIRECT_HIT, seconds=seconds, saved=max(0, entry.seconds - seconds))
+            )
         self.history.served[key] = hit.candidate.body
 
     def _checked(self, hit: Hit) -> Any:
@@ -185,11 +192,19 @@ class Visit:
         cache = self.cache
         self._contained(lambda: cache.publish(stored.program, Quarantine(name=self.name, finding=finding), {}))
         events.report(events.make(self.name, Outcome.COMPILE, Reason.QUARANTINED, differences=[finding]))
-        done = "The store is read-only, so remove the entry where it was built" if cache.readonly else "It is quarantined"
-        warn_once(f"check {stored.program}", f"the stored graph of {self.name} disagrees with a fresh compile: {finding}. {done}")
+        done = (
+            "The store is read-only, so remove the entry where it was built" if cache.readonly else "It is quarantined"
+        )
+        warn_once(
+            f"check {stored.program}",
+            f"the stored graph of {self.name} disagrees with a fresh compile: {finding}. {done}",
+        )
 
     def _explain(self) -> Miss:
-        miss = (self.candidates and self._contained(lambda: self.candidates.explain(self.moment))) or Miss(Reason.NEW)  # type: ignore[union-attr]
+        miss = Miss(Reason.NEW)
+        if self.candidates is not None:
+            miss = self._contained(functools.partial(self.candidates.explain, self.moment)) or miss
+            self._report_faults()
         if self.quarantined:
             return Miss(Reason.QUARANTINED, ["--check found it wrong, and quarantined it"])
         if damage := [str(fault) for fault in self.faults if isinstance(fault, Damaged)]:
@@ -214,7 +229,9 @@ class Visit:
         if self.on_miss == "error":
             event = self._event(Outcome.ERROR, self._explain())
             events.report(event)
-            raise CacheMiss("\n  ".join([f"no stored entry fits {self.name}, and on_miss is 'error'", *journal.causes(event)]))
+            raise CacheMiss(
+                "\n  ".join([f"no stored entry fits {self.name}, and on_miss is 'error'", *journal.causes(event)])
+            )
         if len(self.history.missed) < _MAX_REMEMBERED_MISSES:
             self.history.missed.add(signature)
             events.report(self._event(Outcome.EAGER_FALLBACK, self._explain()))
@@ -231,7 +248,9 @@ class Visit:
 
     def _compile(self, miss: Miss) -> Any:
         earlier = [*filter(None, self.history.served.values()), *miss.siblings]
-        traced = self.region.compiler().trace(self.moment, self.rest, self.is_top, self.cache, earlier, not self.quarantined)
+        traced = self.region.compiler().trace(
+            self.moment, self.rest, self.is_top, self.cache, earlier, not self.quarantined
+        )
         if traced.key:
             # Should this process bind the entry later, for other objects, that is no further variant.
             self.history.served[traced.key] = None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import copy
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -30,7 +29,11 @@ _never_called: dict[object, str] = {}
 def _unwrapped(function: Any) -> Any:
     """Compiling something that is compiled, or disabled, starts again from what is inside."""
     if isinstance(function, torch.nn.Module):
-        return _unwrapped(function._orig_mod) if "_orig_mod" in function._modules and "dynamo_ctx" in vars(function) else function
+        return (
+            _unwrapped(function._orig_mod)
+            if "_orig_mod" in function._modules and "dynamo_ctx" in vars(function)
+            else function
+        )
     while getattr(function, "_torchdynamo_wrapper_id", None) == id(function):
         function = function._torchdynamo_orig_callable
     if getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.external_utils":
@@ -48,7 +51,7 @@ def _has_traceable_frame(function: Any) -> bool:
 
 def _entry_point(target: Any) -> Any:
     """What to call so that Dynamo meets a frame that it traces."""
-    module = target if isinstance(target, torch.nn.Module) else None
+    module: Any = target if isinstance(target, torch.nn.Module) else None
     if getattr(target, "__name__", None) in _MODULE_CALLS:
         module = getattr(target, "__self__", None)
         if module is None:
@@ -64,7 +67,7 @@ def _entry_point(target: Any) -> Any:
 
 def _is_being_traced() -> bool:
     return bool(
-        torch._C._is_tracing() or torch.compiler._is_exporting_flag or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        torch._C._is_tracing() or torch.compiler.is_exporting() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )
 
 
@@ -84,10 +87,9 @@ class Context:
         model = _unwrapped(model)
         if isinstance(model, staticmethod | classmethod):
             return type(model)(self(model.__func__))
-        if inspect.isclass(model):
-            model.__call__ = self(model.__call__)
-            if issubclass(model, torch.nn.Module):
-                model._call_impl = self(model._call_impl)
+        if isinstance(model, type):
+            for name in ("__call__", "_call_impl") if issubclass(model, torch.nn.Module) else ("__call__",):
+                setattr(model, name, self(getattr(model, name)))
             return model
         if not isinstance(model, torch.nn.Module):
             return self(model)
@@ -96,7 +98,7 @@ class Context:
         dynamo = compat.loaded("torch._dynamo")
         compiled = (dynamo.OptimizedModule if dynamo else CompiledModule)(model, self)
         marks = {"_torchdynamo_orig_callable": model.forward, "_torchdynamo_wrapper_id": id(compiled)}
-        vars(compiled).update(marks, get_compiler_config=self.compiler_config)
+        compiled.__dict__.update(marks, get_compiler_config=self.compiler_config)
         return compiled
 
     def compiler_config(self) -> Any:

@@ -40,7 +40,9 @@ def verify(store: Store) -> Findings:
         elif (stored := store.get(item.key)) is not None:
             try:
                 # Blobs are fetched by name, not from the scan, which may have passed them before a writer came.
-                lost = [name for name in open_record(stored, item.key, Record).blobs if not blob_is_whole(blob_key(name))]
+                lost = [
+                    name for name in open_record(stored, item.key, Record).blobs if not blob_is_whole(blob_key(name))
+                ]
                 if lost:
                     findings.damaged[item.key] = f"it needs blob {lost[0][:12]}, which is missing or damaged"
             except Damaged as fault:

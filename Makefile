@@ -1,0 +1,42 @@
+PYTHON ?= python3
+# The version to develop on, and the one that `make test-torch` tests.
+BASE_TORCH = 2.13.0
+TORCH ?= 2.16.0
+TESTS ?= tests/test_replay.py tests/test_staleness.py tests/test_properties.py tests/test_warm_start.py
+
+BIN = .venv/bin
+OTHER = .venv-torch-$(TORCH)
+
+.PHONY: demo test lint benchmark test-torch
+
+demo: .venv/has-demo
+	$(BIN)/python benchmarks/demo.py
+
+test: .venv/has-dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/has-demo
+	$(BIN)/python benchmarks/startup.py $(WORKLOADS)
+
+test-torch: $(OTHER)/has-tests
+	$(OTHER)/bin/python -m pytest -n auto --maxprocesses 8 $(TESTS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	@echo "Installing torch $(BASE_TORCH) and preheat[$*] into .venv; this takes a few minutes, once."
+	$(BIN)/pip install --quiet torch==$(BASE_TORCH) --editable '.[$*]'
+	@touch $@
+
+$(OTHER)/has-tests: .venv/has-dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OTHER)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(OTHER)/bin/python \
+		torch==$(TORCH) numpy pytest pytest-xdist --editable '.[all]'
+	@touch $@
