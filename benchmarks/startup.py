@@ -15,10 +15,11 @@ from rich.table import Table
 from workloads import WORKLOADS
 
 MEASURES = ("seconds", "process_seconds", "peak_bytes")
+COLD, DISK, MEGA = (f"torch.compile, {route}" for route in ("cold", "warm disk cache", "Mega-Cache"))
 console = Console(width=110)
 
 
-def measure(name: str, repeats: int, root: Path) -> dict[str, Any]:
+def measure(name: str, repeats: int, rivals: bool, root: Path) -> dict[str, Any]:
     job = (name, WORKLOADS[name].download())
     start = (WORKER, "start", *job)
     disk, mega, store = root / "disk", root / "mega.bin", root / "store"
@@ -28,13 +29,11 @@ def measure(name: str, repeats: int, root: Path) -> dict[str, Any]:
         console.print(f"  {name}: {title}", style="dim")
         return run(arguments, **machine)
 
-    cold = step("torch.compile, cold", *start, "--save-mega", mega, temporary=disk)
     first = step("preheat, first compile", *UNDER_PREHEAT, *start, store=store)
-    routes["torch.compile, cold"] = cold
-    routes["torch.compile, warm disk cache"] = step("warm disk cache", *start, temporary=disk)
-    routes["torch.compile, warm disk cache"]["stored_bytes"] = folder_bytes(disk)
-    routes["torch.compile, Mega-Cache"] = step("Mega-Cache", *start, "--load-mega", mega)
-    routes["torch.compile, Mega-Cache"]["stored_bytes"] = mega.stat().st_size
+    if rivals:
+        routes[COLD] = step(COLD, *start, "--save-mega", mega, temporary=disk)
+        routes[DISK] = step(DISK, *start, temporary=disk) | {"stored_bytes": folder_bytes(disk)}
+        routes[MEGA] = step(MEGA, *start, "--load-mega", mega) | {"stored_bytes": mega.stat().st_size}
     routes["preheat, first compile"] = first
     empty_machine = {"store": store, "copy_store": True, "compiler": False}
     require_direct_hits(step("answers against eager's", *UNDER_PREHEAT, WORKER, "compare", *job, **empty_machine))
@@ -45,9 +44,11 @@ def measure(name: str, repeats: int, root: Path) -> dict[str, Any]:
         require_direct_hits(warm[-1])
     routes = {"eager": _median(eager), **routes, "preheat, warm, no compiler": _median(warm)}
     routes["preheat, warm, no compiler"]["stored_bytes"] = folder_bytes(store)
+    if not rivals:
+        return {"routes": routes}
     steady = step("steady state", WORKER, "steady", *job, temporary=disk, store=store)
     require_direct_hits(steady)
-    return {"routes": routes, "steady": steady, "first_compile_ratio": first["seconds"] / cold["seconds"]}
+    return {"routes": routes, "steady": steady, "first_compile_ratio": first["seconds"] / routes[COLD]["seconds"]}
 
 
 def _median(runs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -67,6 +68,8 @@ def show(title: str, result: dict[str, Any]) -> None:
             cells += [f"{figures[key] / eager[key]:.2f}"]
         table.add_row(route, *cells, f"{figures['stored_bytes'] / 1e6:.1f}" if "stored_bytes" in figures else "")
     console.print(table)
+    if "steady" not in result:
+        return
     first, steady = result["first_compile_ratio"], result["steady"]["ratio"]
     console.print(f" preheat against torch.compile: first compile {first:.2f} x, steady state {steady:.3f} x\n")
 
@@ -86,6 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(choices)} (default: all)")
     parser.add_argument("--repeats", type=int, default=5, help="runs of eager and of the warm start (default: 5)")
+    parser.add_argument("--without-torch", action="store_true", help="leave out torch.compile and its caches")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(choices):
@@ -94,7 +98,11 @@ def main() -> None:
     results = {}
     for name in args.workloads or choices:
         with tempfile.TemporaryDirectory() as root:
-            results[name] = measure_tiny(Path(root)) if name == "tiny" else measure(name, args.repeats, Path(root))
+            results[name] = (
+                measure_tiny(Path(root))
+                if name == "tiny"
+                else measure(name, args.repeats, not args.without_torch, Path(root))
+            )
         if name != "tiny":
             show(WORKLOADS[name].title, results[name])
         if args.json:

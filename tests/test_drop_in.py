@@ -102,6 +102,13 @@ def test_index_out_of_range_is_still_an_error_when_replayed(project):
     ("setup", "arguments", "reason"),
     [
         ("", "backend='eager'", "its back end is eager"),
+        ("import time\ndef timed(graph): time.time()", "options={'post_grad_custom_post_pass': timed}", "module time"),
+        ("f = lambda x: x + (1 if hash('name') else 1)", "", "hash() of a string"),
+        (
+            "draw = torch.compiler.assume_constant_result(lambda n=iter(range(99)): next(n))\nf = lambda x: x + 1 + 0 * draw()",
+            "",
+            "gives another result each time",
+        ),
         ("", "isolate_recompiles=True", "isolate_recompiles"),
         ("torch.set_grad_enabled(False)", "options={'freezing': True}", "freezing"),
         ("f = lambda x, shift=torch.compiler.allow_in_graph(lambda x: x + len(sys.argv)): shift(x)", "", "module sys"),

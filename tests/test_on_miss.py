@@ -67,6 +67,19 @@ def test_without_a_compiler_a_miss_runs_eagerly_with_one_warning(project):
     assert "no C++ compiler" in warning
 
 
+def test_graph_with_inlined_saved_tensor_hooks_is_not_reused(project):
+    project.write("""
+        import contextlib
+        hooks = [torch.fx.symbolic_trace(lambda t: t.to(torch.bfloat16)), torch.fx.symbolic_trace(lambda t: t.float())]
+        x = data(4).requires_grad_()
+        with contextlib.nullcontext() if VERSION else torch.autograd.graph.saved_tensors_hooks(*hooks):
+            torch.compile(lambda x: x.sin())(x).sum().backward()
+        if VERSION: same(x.grad, data(4).cos())
+    """)
+    assert project.run().misses == {"unsupported": 1}
+    assert project.run(VERSION=1).served == {"compiles": 1}
+
+
 def test_readonly_compiles_and_writes_nothing(project):
     assert project.write(PROGRAM).run(readonly=1).served == {"compiles": 1}
     assert not project.store.exists()

@@ -88,6 +88,8 @@ class Guards(Struct, frozen=True):
     # Tests on sizes. They are valid only once the tensors have passed.
     shapes: list[Check]
     facts: list[Fact]
+    # Paths of objects that have an identity, each with the first of these paths that reaches the same object.
+    sharing: list[tuple[int, int]]
     # Modules that the traced code imports itself, so that binding may import them too.
     imports: list[str]
     # Marshalled code of all the per-call checks as one function. Compiling it anew would cost a large model 0.1 s.

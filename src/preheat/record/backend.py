@@ -91,6 +91,8 @@ class _Job:
         moment = self.builder.moment
         if torch._inductor.config.freezing or moment.options.get("options.freezing") == "True":
             raise NotReplayable("freezing builds the weights into the graph")
+        if helpers.inlines_saved_tensor_hooks():
+            raise NotReplayable("hooks on saved tensors are compiled into its graph")
         facts = GraphFacts(self.graph, moment.prints)
         state = dict(moment.ambient)
         if kernels.build_settings():

@@ -106,7 +106,7 @@ class Compiler:
         with convert_frame.compile_lock:
             with containment.step():
                 # Taken before Dynamo changes any setting for the time of its work.
-                _ = moment.ambient
+                _ = moment.ambient, moment.options, moment.code
                 for body in earlier:
                     seen_sizes.seed(frame, body.seen_sizes)
             started = time.perf_counter()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import dis
 import sys
@@ -19,10 +18,10 @@ from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.guards import Guards, Probe
 from preheat.entry.records import Action, Body, Entry, OptimizerSetup
 from preheat.errors import NotReplayable
-from preheat.record import bytecode, kernels, seen_sizes
+from preheat.record import bytecode, kernels, seen_sizes, unguarded
 from preheat.record.backend import Built
 from preheat.record.guards import Translator
-from preheat.record.paths import PathTable, call_source, escaped
+from preheat.record.paths import PathTable
 from preheat.record.trace import Attempt, Trace
 from preheat.replay import ambient, bind, explain, frames
 from preheat.replay.bytecode import original_of
@@ -86,31 +85,6 @@ def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType],
             guards.fact(guards.table.attribute(guards.table.locate(owner), top), Probe.CLASS)
         elif required:
             raise NotReplayable(f"{code.co_qualname} was traced, and cannot be found again to see if it has changed")
-
-
-def _add_constants(guards: Translator, trace: Trace) -> None:
-    for function, args, kwargs in trace.constants:
-        path = guards.table.locate(function)
-        guards.fact(path, Probe.FUNCTION)
-        result = guards.table.add("{0}" + escaped(call_source(args, kwargs)), path)
-        if isinstance(guards.values[result], torch.Tensor):
-            raise NotReplayable(f"{guards.table.name(result)} is a tensor that was taken as a constant")
-        guards.fact(result, Probe.RESULT)
-
-
-def _add_unguarded_answers(guards: Translator, trace: Trace) -> None:
-    for source, template in trace.questions:
-        try:
-            owner = guards.table.of_source(source)
-        except (NotReplayable, NotImplementedError):
-            continue  # An owner with no path is one that the traced code made itself.
-        guards.fact(guards.table.add(template, owner), Probe.RESULT)
-    # isinstance() can be true through ABCMeta.register(), which shows in neither class.
-    classes = [pin.path for pin in guards.pins if isinstance(guards.values[pin.path], type)]
-    for base in classes:
-        if type(guards.values[base]) is abc.ABCMeta and not issubclass(guards.values[base], torch.nn.Module):
-            slots = "".join(f"{{{slot}}}, " for slot in range(1, len(classes) + 1))
-            guards.fact(guards.table.add(f"subclasses_of({{0}}, {slots})", base, *classes), Probe.RESULT)
 
 
 def _add_graph(guards: Translator, built: Built) -> None:
@@ -204,8 +178,7 @@ def for_compiled(
         guards.guard(guard, attempt.sizes)
     for relation in attempt.relations:
         guards.relation(relation)
-    _add_constants(guards, trace)
-    _add_unguarded_answers(guards, trace)
+    unguarded.add(guards, trace, attempt.traced, graphs)
     for built in graphs:
         _add_graph(guards, built)
     original = original_of(frame.f_code)

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import os
+import re
 import types
 import weakref
 from collections.abc import Iterable, Mapping
@@ -34,6 +35,8 @@ _AMBIENT = frozenset(
 )
 _BY_IDENTITY = frozenset({"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"})
 _BY_VALUE = frozenset({"BOOL_MATCH", "NONE_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH"})
+_NO_IDENTITY = (tuple, types.MethodType, types.BuiltinMethodType, types.MappingProxyType, torch.Tensor)
+_MODULE_INTERNALS = re.compile(r"(_hooks|_hooks_\w+|\b_modules|\b_parameters|\b_buffers|__dict__)('\])?$")
 _LONG_LIVED = (type, types.FunctionType, types.CodeType, types.ModuleType, types.BuiltinFunctionType)
 
 
@@ -53,6 +56,7 @@ class Translator:
         self.shapes: dict[Check, None] = {}
         self.tensors: dict[int, TensorCheck] = {}
         self.facts: dict[tuple[Probe, int], Fact] = {}
+        self.objects: dict[int, None] = {}
         self._pin_numbers: dict[object, int] = {}
         self._ordered = list(ordered)
 
@@ -64,6 +68,7 @@ class Translator:
             list(self.tensors.values()),
             list(self.shapes),
             list(self.facts.values()),
+            bind.sharing(self.objects, self.values),
             imports,
         )
         return structs.replace(guards, compiled=compile_checks(guards))
@@ -86,6 +91,8 @@ class Translator:
         if key not in self._pin_numbers:
             self._pin_numbers[key] = len(self.pins)
             self.pins.append(Pin(path, hold, fingerprint))
+            if hold in (Hold.IDENTITY, Hold.WEAK):
+                self.objects[path] = None
         self.checks[Check((path,), pin=self._pin_numbers[key])] = None
 
     def fact(self, path: int, probe: Probe) -> None:
@@ -116,6 +123,16 @@ class Translator:
         stored = self.table.paths[path]
         if stored.template == "{0}.__code__":
             self.fact(stored.parents[0], Probe.FUNCTION)
+            self._note_object(stored.parents[0])
+
+    def _note_object(self, path: int) -> None:
+        """Dynamo folds `a is b`, and follows changes to each object apart, without a guard that they stay two."""
+        value, spelling = self.values[path], self.table.paths[path].template
+        is_method = spelling == "{0}.__func__" or (
+            type(value) is types.FunctionType and "." in value.__qualname__ and not value.__closure__
+        )
+        if not (is_method or _MODULE_INTERNALS.search(spelling) or isinstance(value, _NO_IDENTITY) or literal(value)):
+            self.objects[path] = None
 
     def value(self, path: int) -> None:
         value = self.values[path]
@@ -126,6 +143,7 @@ class Translator:
 
     def type(self, path: int) -> None:
         self.identity(self.table.add("type({0})", path))
+        self._note_object(path)
 
     def length(self, path: int) -> None:
         value = self.values[path]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
+import importlib.util
 import os
 import types
 from collections.abc import Iterator
@@ -14,12 +16,13 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.guards import CheckFunctionManager, convert_to_concrete_values
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import is_stdlib
-from torch._dynamo.variables import functions, optimizer
+from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable, functions, optimizer
 from torch._dynamo.variables import torch as torch_variables
 
 from preheat.record import absences
 from preheat.record.guards import Sizes
 from preheat.replay.compat import Frame
+from preheat.replay.fingerprint import literal
 from preheat.replay.torch_loader import replaced
 
 # Folded while tracing, but guarded with the rest of the global state, or a function of tensors that are guarded.
@@ -41,13 +44,24 @@ class Attempt:
 
 
 @dataclass
+class ConstantCall:
+    """A call whose result Dynamo took as a constant. ``then`` is applied to the result, as source."""
+
+    function: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    then: str = ""
+    results: list[Any] = field(default_factory=list)
+
+
+@dataclass
 class Trace:
     attempts: dict[Any, Attempt] = field(default_factory=dict)
     final: Attempt | None = None
     # Questions whose answers Dynamo relied on without a guard: a source, and a path template to apply to it.
     questions: dict[tuple[Any, str], None] = field(default_factory=dict)
-    # Calls whose results Dynamo took as constants: function, arguments, keyword arguments.
-    constants: list[tuple[Any, list[Any], dict[str, Any]]] = field(default_factory=list)
+    constants: list[ConstantCall] = field(default_factory=list)
+    refusal: str = ""
     # Calls that created an optimizer's state: optimizer, arguments.
     optimizer_setup: list[tuple[Any, list[Any], dict[str, Any]]] = field(default_factory=list)
 
@@ -89,6 +103,8 @@ def watching(frame: Frame) -> Iterator[Trace]:
     build_guards = CheckFunctionManager.__init__
     take_as_constant = functions.invoke_and_store_as_constant
     call_torch = torch_variables.TorchInGraphFunctionVariable.call_function
+    call_skipped = functions.SkipFunctionVariable.call_function
+    call_builtin = BuiltinVariable.call_function
     optimizer_arguments = optimizer.OptimizerVariable.get_python_args
 
     def finishing_attempt(output: Any) -> None:
@@ -108,13 +124,34 @@ def watching(frame: Frame) -> Iterator[Trace]:
                 final.sizes[source] = (sizes, strides)
 
     def taking_as_constant(tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        trace.constants.append((function, *_arguments(args, kwargs)))
-        return take_as_constant(tx, function, name, args, kwargs)
+        call = ConstantCall(function, *_arguments(args, kwargs))
+        trace.constants.append(call)
+
+        def noting_result(*args: Any, **kwargs: Any) -> Any:
+            call.results.append(function(*args, **kwargs))
+            return call.results[0]
+
+        return take_as_constant(tx, noting_result, name, args, kwargs)
+
+    def calling_skipped(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        result = call_skipped(self, tx, args, kwargs)
+        if self.value is importlib.util.find_spec or self.value is importlib.metadata.version:
+            then = " is None" if self.value is importlib.util.find_spec else ""
+            trace.constants.append(ConstantCall(self.value, *_arguments(args, kwargs), then))
+        return result
+
+    def calling_builtin(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        result = call_builtin(self, tx, args, kwargs)
+        if self.fn is hash and args[0].is_python_constant() and "#" in (literal(args[0].as_python_constant()) or ""):
+            trace.refusal = "it takes the hash() of a string, which differs in each process"
+        elif (self.fn is str or self.fn is repr) and args and isinstance(args[0].realize(), UserDefinedObjectVariable):
+            asked(args[0].source, f"{self.fn.__name__}({{0}})")
+        return result
 
     def calling_torch(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         result = call_torch(self, tx, args, kwargs)
         if _asks_about_the_machine(self.value) and not result.is_tensor() and result.is_python_constant():
-            trace.constants.append((self.value, *_arguments(args, kwargs)))
+            trace.constants.append(ConstantCall(self.value, *_arguments(args, kwargs)))
         return result
 
     def setting_up_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,6 +171,8 @@ def watching(frame: Frame) -> Iterator[Trace]:
         replaced(CheckFunctionManager, "__init__", building_guards),
         replaced(functions, "invoke_and_store_as_constant", taking_as_constant),
         replaced(torch_variables.TorchInGraphFunctionVariable, "call_function", calling_torch),
+        replaced(functions.SkipFunctionVariable, "call_function", calling_skipped),
+        replaced(BuiltinVariable, "call_function", calling_builtin),
         replaced(optimizer.OptimizerVariable, "get_python_args", setting_up_optimizer),
         # Dynamo takes the standard library's globals as fixed, and os.getenv reads the environment through one.
         replaced(symbolic_convert, "is_stdlib", lambda module: module is not os and is_stdlib(module)),

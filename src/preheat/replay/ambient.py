@@ -15,12 +15,14 @@ import torch.utils._device
 from preheat.replay import compat
 from preheat.replay.fingerprint import (
     Fingerprinter,
+    cells,
     is_torch_name,
     literal,
     name_of,
     without_dynamo_patch,
     wrapped_functions,
 )
+from preheat.replay.frames import leaves
 from preheat.replay.opaque import opaque
 
 THREADS = "the number of threads"
@@ -106,10 +108,6 @@ def _back_ends() -> dict[str, str]:
     return {name: str(value) for name, value in state.items()}
 
 
-def setting_value(prints: Fingerprinter, value: Any, label: str) -> str:
-    return literal(value) or opaque(prints, value, label)
-
-
 def _changed_settings() -> Iterator[tuple[str, Any]]:
     """A module that is not imported has not been changed, except through the environment."""
     unset = torch.utils._config_module._UNSET_SENTINEL
@@ -154,6 +152,30 @@ def _patches(prints: Fingerprinter) -> dict[str, str]:
             elif type(value) is types.FunctionType and value.__name__ != name:
                 aliases.append(f"{name}={value.__name__}")
         found[f"the set of functions in {prefix}"] = str(literal(frozenset(aliases)))
+    return found
+
+
+def _user_code_in(entry: Any) -> list[Any]:
+    functions = [each for each in vars(entry).values() if type(each) is types.FunctionType]
+    held = [each for function in functions for each in cells(function).values() if type(each) is types.FunctionType]
+    return [each for each in functions + held if _is_foreign(each)]
+
+
+def _pattern_text(entry: Any) -> str:
+    printer = sys.modules["torch._inductor.pattern_matcher"].PatternPrettyPrinter
+    return str(literal(printer.run(entry.pattern)))
+
+
+def _extensions(prints: Fingerprinter) -> dict[str, str]:
+    """What the program has registered in Inductor's own tables."""
+    found = {}
+    for module_name in ("pre_grad", "joint_graph", "post_grad", "split_cat"):
+        scope = getattr(compat.loaded(f"torch._inductor.fx_passes.{module_name}"), "__dict__", {})
+        for table in (each for name, held in scope.items() if "pattern" in name.lower() for each in leaves(held)):
+            groups = table.patterns.values() if type(table).__name__ == "PatternMatcherPass" else ()
+            for entry in (entry for group in groups for entry in group):
+                for function in _user_code_in(entry):
+                    found[f"the pattern {name_of(function)}"] = opaque(prints, function) + _pattern_text(entry)
     for module_name, table in (("lowering", "lowerings"), ("decomposition", "decompositions")):
         for op, function in getattr(compat.loaded(f"torch._inductor.{module_name}"), table, {}).items():
             home = str(getattr(function, "__module__", None) or "torch").partition(".")[0]
@@ -167,8 +189,8 @@ _NEVER_IN_A_GRAPH = {("torch", name) for name in ("compile", "save", "load", "ma
 
 
 def snapshot(prints: Fingerprinter) -> dict[str, str]:
-    state = _global_state() | _back_ends() | _patches(prints)
-    state |= {name: setting_value(prints, value, name) for name, value in _changed_settings()}
+    state = _global_state() | _back_ends() | _patches(prints) | _extensions(prints)
+    state |= {name: opaque(prints, value, name) for name, value in _changed_settings()}
     for index, mode in enumerate(torch_function_modes()):
         state[f"torch function mode {index} ({name_of(type(mode))})"] = prints.of(type(mode))
     parallel = compat.loaded("torch.nn.parallel.distributed")

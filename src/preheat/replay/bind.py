@@ -6,7 +6,7 @@ import builtins
 import marshal
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +84,11 @@ def _fits(actual: Sequence[int], expected: Sequence[int | None]) -> bool:
     return len(actual) == len(expected) and all(b is None or a == b for a, b in zip(actual, expected, strict=True))
 
 
+def sharing(paths: Iterable[int], values: Values) -> list[tuple[int, int]]:
+    first: dict[int, int] = {}
+    return [(path, first.setdefault(id(values[path]), path)) for path in paths]
+
+
 def arguments_fit(guards: Guards, frame: Frame) -> bool:
     """The cheap test that rules out most other variants of a frame."""
     values = Values(guards.paths, frame)
@@ -113,16 +118,12 @@ def _bind(guards: Guards, frame: Frame, values: Values, prints: Fingerprinter) -
     if not all(map(values.passes, guards.shapes)):
         return None
     scope = {**helpers.NAMESPACE, "__builtins__": builtins, "G": frame.f_globals, "B": frame.f_builtins}
-    identities = []
     for number, pin in enumerate(guards.pins):
         value = values[pin.path]
         if pin_fingerprint(prints, pin.hold, value) != pin.fingerprint:
             return None
         scope[f"k{number}"] = _HOLDERS[pin.hold](value)
-        if pin.hold in (Hold.IDENTITY, Hold.WEAK):
-            identities.append(id(value))
-    # Dynamo may have folded `a is b`, so what were two objects must still be two.
-    if len(set(identities)) != len(identities):
+    if sharing([path for path, _ in guards.sharing], values) != guards.sharing:
         return None
     if any(fact_fingerprint(prints, fact.probe, values[fact.path]) != fact.fingerprint for fact in guards.facts):
         return None

@@ -193,4 +193,4 @@ def differences(guards: Guards, frame: Frame, comparison: Comparison) -> list[Di
         found = list(dict.fromkeys(_Explainer(guards, frame, comparison).everything()))
     # A value of another type fails its type's check and blocks the paths below it. Say it once.
     retyped = {f"the type of {text.partition(' is a ')[0]} is " for _, text in found if " is a " in text}
-    return [Difference(reason, spelled(text)) for reason, text in found if not text.startswith(tuple(retyped))]
+    return [difference for difference in found if not difference.text.startswith(tuple(retyped))]

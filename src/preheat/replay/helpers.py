@@ -118,6 +118,13 @@ def in_insertion_order(mapping: collections.OrderedDict[Any, Any]) -> bool:
     return len(mapping) < 2 or all(map(operator.is_, collections.OrderedDict.keys(mapping), dict.keys(mapping)))
 
 
+def _instances_of(base: type, *objects: Any) -> tuple[bool, ...]:
+    try:
+        return tuple(isinstance(each, base) for each in objects)
+    except TypeError:  # A protocol that is not checkable at run time.
+        return ()
+
+
 def _dense(*sizes_then_strides: int) -> int:
     rank = len(sizes_then_strides) // 2
     expected = 1
@@ -144,6 +151,7 @@ NAMESPACE: dict[str, Any] = {
     "unmarked": MARKS.isdisjoint,
     "inlines_saved_tensor_hooks": inlines_saved_tensor_hooks,
     "subclasses_of": lambda base, *classes: tuple(issubclass(each, base) for each in classes),
+    "instances_of": _instances_of,
     "in_insertion_order": in_insertion_order,
     "ordered_keys": lambda mapping: list(collections.OrderedDict.keys(mapping)),
     # The rest keep the names that Dynamo's own expressions use.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from preheat import settings
 from preheat.counters import Reason
@@ -16,6 +17,8 @@ from preheat.replay import ambient, bind, compat, explain, frames
 from preheat.replay.compat import Frame
 from preheat.replay.explain import Comparison, Difference
 from preheat.replay.fingerprint import Fingerprinter, code_in_scope
+from preheat.replay.opaque import opaque
+from preheat.replay.paths import spelled
 from preheat.store.cache import Cache
 
 _MAX_EXPLAINED = 12
@@ -25,11 +28,22 @@ _MAX_DIFFERENCES = 6
 class Moment:
     """A frame and the state of the process as it is about to run. Each part is worked out when first needed."""
 
-    def __init__(self, frame: Frame, options: Mapping[str, str]) -> None:
+    def __init__(self, frame: Frame, arguments: Mapping[str, Any]) -> None:
         self.frame = frame
-        self.options = options
-        self.code = code_in_scope(frame.f_code, frame.f_globals)
+        self.arguments = arguments
         self.prints = Fingerprinter()
+
+    @functools.cached_property
+    def code(self) -> str:
+        return code_in_scope(self.frame.f_code, self.frame.f_globals)
+
+    @functools.cached_property
+    def options(self) -> dict[str, str]:
+        """The arguments of torch.compile that decide what is built. A custom pass counts as it is now."""
+        named = {name: self.arguments.get(name) for name in ("fullgraph", "dynamic")}
+        named |= {f"options.{name}": value for name, value in (self.arguments.get("options") or {}).items()}
+        found = {name: opaque(self.prints, value, name) for name, value in named.items() if value is not None}
+        return found | {"mode": self.arguments.get("mode") or "default"}
 
     @functools.cached_property
     def ambient(self) -> dict[str, str]:
@@ -133,7 +147,9 @@ class Candidates:
             (found for found, _ in compared),
             key=lambda found: (any(it.reason is Reason.TARGET for it in found), _distance(found)),
         )
-        texts = list(dict.fromkeys(text for _, text in sorted(nearest, key=lambda it: -order.index(it.reason))))
+        texts = list(
+            dict.fromkeys(spelled(text) for _, text in sorted(nearest, key=lambda it: -order.index(it.reason)))
+        )
         if len(texts) > _MAX_DIFFERENCES:
             texts[_MAX_DIFFERENCES - 1 :] = [f"and {len(texts) - _MAX_DIFFERENCES + 1} more"]
         siblings = [it.body for found, it in compared if all(each.reason is Reason.SHAPE for each in found) and it.body]

@@ -9,13 +9,16 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import importlib.util
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from preheat.errors import NotReplayable
+from preheat.replay import compat
 from preheat.replay.fingerprint import (
     Fingerprinter,
     by_name,
@@ -41,7 +44,30 @@ _TORCH_NAMESPACES = frozenset(
     | {"quantized", "_quantized", "quantized_decomposed", "c10d", "c10d_functional", "_c10d_functional", "fsdp"}
     | {"_c10d_functional_autograd", "_dtensor", "symm_mem", "flex_lib", "export"}
 )
+# What opaque code can ask torch about the machine, beyond the state that every entry records.
+_MACHINE: dict[str, Callable[[], object]] = {
+    **dict.fromkeys(("get_rank", "get_world_size", "is_initialized", "get_backend"), lambda: _process_group()),
+    **dict.fromkeys(
+        ("is_available", "device_count", "get_device_capability", "get_device_properties"), lambda: _gpus()
+    ),
+    "current_device": lambda: torch.cuda.is_initialized() and torch.cuda.current_device(),
+    "initial_seed": torch.initial_seed,
+    "get_num_threads": torch.get_num_threads,
+}
 _MAX_OBJECTS = 5000
+
+
+def _process_group() -> object:
+    group = torch.distributed
+    return (
+        group.is_available()
+        and group.is_initialized()
+        and (group.get_rank(), group.get_world_size(), group.get_backend())
+    )
+
+
+def _gpus() -> object:
+    return torch.cuda.device_count(), compat.gpu()
 
 
 def _is_library(module: object) -> bool:
@@ -72,6 +98,7 @@ class _Reach:
             for module in list(self.modules):
                 for name in sorted(self.names & vars(module).keys()):
                     self.visit_global(vars(module), name)
+        self.found |= {f"torch's {name}": repr(ask()) for name, ask in _MACHINE.items() if name in self.names}
         if "ops" in self.names:
             self.operators.update(
                 name for name in custom_operators() if set(name.split(".")[0].split("::")) <= self.names
@@ -122,18 +149,23 @@ class _Reach:
                 _is_library(value.__module__)
             return self.prints.of(value)
         self.operators.update(operator_names(value))
+        if isinstance(value, enum.Enum):
+            self.visit_all(label, {name: held for name, held in vars(value).items() if not name.startswith("_")})
         if by_name(value) is not None or isinstance(value, enum.Enum) or hasattr(value, "__objclass__"):
             return self.prints.of(value)
         if isinstance(value, set | frozenset):
             members = {str(index): item for index, item in enumerate(sorted(value, key=self.prints.of))}
         else:
             members = _contents(value)
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            members |= getattr(value, "__dict__", {}) | {"default_factory": getattr(value, "default_factory", None)}
         self.visit_all(label, members | {"__class__": type(value)})
         return name_of(type(value))
 
     def describe_function(self, label: str, function: types.FunctionType) -> str:
         defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
         if _is_library(function.__globals__.get("__name__")):
+            self.names.add(function.__name__)
             # A library's decorator may hold the user's function.
             self.visit_all(label, {name: held for name, held in cells(function).items() if _is_code(held)})
             return self.prints.of(function)
@@ -141,9 +173,13 @@ class _Reach:
         self.visit_all(label, defaults | cells(function) | attributes)
         for code in nested_code(function.__code__):
             self.names.update(code.co_names, (text for text in code.co_consts if isinstance(text, str)))
+            constants: list[Any] = []
             for step in dis.get_instructions(code):
-                if step.opname == "IMPORT_NAME":
-                    self.visit_import(step.argval)
+                if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+                    constants.append(step.argval)
+                elif step.opname == "IMPORT_NAME":
+                    level, package = constants[-2], function.__globals__.get("__package__")
+                    self.visit_import(importlib.util.resolve_name("." * level + step.argval, package))
                 elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                     if step.argval in function.__globals__:
                         self.visit_global(function.__globals__, step.argval)
@@ -154,7 +190,7 @@ class _Reach:
     def visit_import(self, name: str) -> None:
         if not _is_library(name):
             if name not in sys.modules:
-                raise NotReplayable(f"it imports {name or 'a relative module'} as it runs")
+                raise NotReplayable(f"it imports {name} as it runs")
             self.visit(f"module {name}", sys.modules[name])
 
 

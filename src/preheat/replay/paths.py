@@ -90,6 +90,7 @@ _SPELLINGS = [
         (r"\.size\(\)\[(\d+)\]", r".size(\1)"),
         (r"___(?:as_tensor|from_numpy)\((.+?)\)(?:\.item\(\))?", r"\1"),
         (r"^subclasses_of\(([^,]+),.*", r"which classes derive from \1"),
+        (r"^instances_of\(([^,]+),.*", r"which objects are instances of \1"),
         (r"\b__main__\.", ""),
     )
 ]

@@ -60,6 +60,12 @@ def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:
     return ""
 
 
+@functools.cache
+def _stop_validating_distributions() -> None:
+    """The first torch.compile does this for the whole process, and traced code reads it."""
+    torch.distributions.Distribution.set_default_validate_args(False)
+
+
 @overload
 def compile(model: F, *, on_miss: str | None = None, **arguments: Any) -> F: ...
 @overload
@@ -97,6 +103,5 @@ def compile(model: Any = None, *, on_miss: str | None = None, **arguments: Any) 
     # Checking options needs Inductor. Where it is not loaded, the first miss checks them: no entry has bad ones.
     if given.get("mode", "default") not in _MODES or ("options" in given and compat.loaded("torch._dynamo")):
         context.region.compiler()
-    # torch.compile does this for the whole process, and traced code reads it.
-    torch.distributions.Distribution.set_default_validate_args(False)
+    _stop_validating_distributions()
     return context.wrap(model)

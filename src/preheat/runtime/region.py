@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import sys
@@ -15,9 +16,8 @@ import torch
 
 import preheat
 from preheat import settings
-from preheat.replay import ambient, compat, frames, trampoline, verdict
+from preheat.replay import compat, frames, trampoline, verdict
 from preheat.replay.compat import Frame
-from preheat.replay.fingerprint import Fingerprinter
 from preheat.runtime.after_import import after_import
 from preheat.runtime.serve import History, Visit
 
@@ -28,6 +28,8 @@ _OWN_FOLDER = os.path.dirname(preheat.__file__) + os.sep
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _lock = threading.RLock()
+# Apart from the first, which is held while tracing imports modules that may be waiting to compile something.
+_regions_lock = threading.RLock()
 _regions: list[Region] = []
 # By id, since code objects compare by content.
 _top_code: weakref.WeakValueDictionary[int, types.CodeType] = weakref.WeakValueDictionary()
@@ -46,8 +48,8 @@ def mark_top(code: types.CodeType) -> None:
 
 
 def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _regions_lock
+    _lock, _regions_lock = threading.RLock(), threading.RLock()
 
 
 def _hand_over_to_dynamo() -> None:
@@ -61,8 +63,15 @@ def _note_visit(code: types.CodeType) -> None:
     _visited[id(code)] = code
     if compat.loaded("torch._dynamo") is not None:
         sys.modules["torch._dynamo.convert_frame"].input_codes.add(code)
-        # torch.compile does this at once. It keeps Dynamo out of parts of the optimizers.
-        sys.modules["torch._dynamo.eval_frame"].TorchPatcher.patch()
+        _patch_torch()
+
+
+@functools.cache
+def _patch_torch() -> None:
+    """torch.compile does this at once. It keeps Dynamo out of parts of the optimizers."""
+    validates = torch.distributions.Distribution._validate_args
+    sys.modules["torch._dynamo.eval_frame"].TorchPatcher.patch()
+    torch.distributions.Distribution.set_default_validate_args(validates)
 
 
 os.register_at_fork(after_in_child=_renew_lock)
@@ -79,7 +88,7 @@ class Region:
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], on_miss: str | None) -> Region:
-        with _lock:
+        with _regions_lock:
             for region in _regions:
                 if repr(region.arguments) == repr(arguments) and (region.arguments, region.chosen_on_miss) == (
                     arguments,
@@ -89,18 +98,6 @@ class Region:
             _regions.append(cls(arguments, on_miss))
             return _regions[-1]
 
-    @property
-    def options(self) -> dict[str, str]:
-        """The arguments that decide what is built. A custom pass among them is fingerprinted as it is now."""
-        named = {name: self.arguments.get(name) for name in ("fullgraph", "dynamic", "mode")}
-        named |= {f"options.{name}": value for name, value in (self.arguments.get("options") or {}).items()}
-        prints = Fingerprinter()
-        return {
-            name: value if name == "mode" else ambient.setting_value(prints, value, name)
-            for name, value in named.items()
-            if value is not None
-        }
-
     def on_miss(self) -> str:
         by_stance = {"eager_on_recompile": "eager", "fail_on_recompile": "stance"}
         return by_stance.get(stance()) or self.chosen_on_miss or settings.current().on_miss
@@ -109,6 +106,7 @@ class Region:
         if self._compiler is None:
             from preheat.record.dynamo import Compiler
 
+            _patch_torch()
             self._compiler = Compiler(self.arguments)
         return self._compiler
 

@@ -75,7 +75,7 @@ class Visit:
         self.on_miss = region.on_miss()
         self.cache = stores.current()
         self.started = time.perf_counter()
-        self.moment = Moment(frame, region.options)
+        self.moment = Moment(frame, region.arguments)
         self.name, self.key = frames.identify(frame)
         self.candidates: Candidates | None = None
         self.faults: list[Exception] = []
