@@ -38,7 +38,8 @@ def environment(args: argparse.Namespace) -> dict[str, str]:
     chosen = {name: value for layer in settings.layers().values() for name, value in layer.items()}
     variables = {settings.variable(name): settings.as_text(value) for name, value in chosen.items()}
     start_up = str(Path(preheat.__file__).parent / "runtime" / "_site")
-    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", start_up)]
+    search_path = os.environ.get("PYTHONPATH", "")
+    inherited = [entry for entry in search_path.split(os.pathsep) if search_path and entry != start_up]
     return {**os.environ, **variables, "PYTHONPATH": os.pathsep.join([start_up, *inherited])}
 
 

@@ -23,7 +23,7 @@ from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
 from preheat.record import kernels, program
 from preheat.record.containment import Containment
-from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_sharing
+from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
 from preheat.replay.lookup import Moment
 from preheat.store.cache import Cache
@@ -97,8 +97,8 @@ class _Job:
         state = dict(moment.ambient)
         if kernels.build_settings():
             del state[ambient.THREADS]
-        sharing = memory_sharing(self.inputs)
-        self.tag = of_inputs(facts.digest, sorted(state.items()), sorted(moment.options.items()), sharing)
+        layout = memory_layout(self.inputs)
+        self.tag = of_inputs(facts.digest, sorted(state.items()), sorted(moment.options.items()), layout)
         self.facts = facts
         # Without a key the graph is still stored with its frame; it only cannot be found from another trace.
         with contextlib.suppress(NotReplayable):
@@ -206,7 +206,7 @@ class _Job:
         return built
 
     def _capture(
-        self, built: Built, assembly: program.Assembly, shelf: Any, guards_before: int, seconds: float
+        self, built: Built, assembly: program.Assembly, shelf: kernels.KernelShelf, guards_before: int, seconds: float
     ) -> None:
         builder, cache = self.builder, self.builder.cache
         assert cache is not None and self.facts is not None

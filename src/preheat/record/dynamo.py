@@ -113,7 +113,7 @@ class Compiler:
             outer = self._backend.builder, self._backend.inspect
             self._backend.builder, self._backend.inspect = builder, inspect
             try:
-                with trace.watching(frame) as watched:
+                with trace.watching(frame, containment) as watched:
                     answer = self.unrecorded(frame, rest, is_top)
             finally:
                 self._backend.builder, self._backend.inspect = outer

@@ -131,6 +131,12 @@ def _shown_inputs(guards: Translator, stored: Guards) -> list[str]:
     ]
 
 
+def _dynamic_dims(stored: Guards, built: Built | None) -> int:
+    # A float that varies reaches the graph as a tensor.
+    floats = sum(stored.paths[each.path].template.startswith("___as_tensor") for each in stored.tensors)
+    return sum(each.sizes.count(None) for each in stored.tensors) + floats + (built.symbols if built else 0)
+
+
 def _prove(body: Body, moment: Moment) -> None:
     prints = Fingerprinter()
     if bind.bind(body, moment.frame, prints) is None:
@@ -157,7 +163,7 @@ def _assemble(
         options=dict(moment.options),
         ambient={name: value for name, value in moment.ambient.items() if not (portable and name == ambient.THREADS)},
         inputs=_shown_inputs(guards, body.guards),
-        dynamic_dims=sum(each.sizes.count(None) for each in body.guards.tensors) + (built.symbols if built else 0),
+        dynamic_dims=_dynamic_dims(body.guards, built),
         seconds=round(seconds, 2),
         program=graph.program if graph else None,
         body=of_content(packed),
@@ -178,7 +184,7 @@ def for_compiled(
         guards.guard(guard, attempt.sizes)
     for relation in attempt.relations:
         guards.relation(relation)
-    unguarded.add(guards, trace, attempt.traced, graphs)
+    unguarded.add(guards, trace.folds, attempt.traced, graphs)
     for built in graphs:
         _add_graph(guards, built)
     original = original_of(frame.f_code)

@@ -134,13 +134,13 @@ def _has_effect(name: str) -> bool:
     return getattr(getattr(entry, "effect", None), "effect", None) is not None
 
 
-def memory_sharing(inputs: Sequence[Any]) -> list[int]:
-    """For each input, the position of the first input with the same storage."""
+def memory_layout(inputs: Sequence[Any]) -> list[tuple[int, int] | None]:
+    """For each plain tensor, the position of the first input with the same storage, and its offset in that."""
     first: dict[int, int] = {}
     return [
-        first.setdefault(each.untyped_storage()._cdata, index)
+        (first.setdefault(each.untyped_storage()._cdata, index), each.storage_offset())
         if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout is torch.strided
-        else index
+        else None
         for index, each in enumerate(inputs)
     ]
 
@@ -152,8 +152,7 @@ def input_facts(value: Any, sizes: Mapping[str, Any] | None, prints: Fingerprint
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided or value.is_nested:
         raise NotReplayable(f"an input of the graph is {name_of(value)}")
     layout = (sizes["size"], sizes["stride"]) if sizes else (value.shape, value.stride())
-    base = value._base if value._is_view() else None
-    flags = (value.requires_grad, value.is_leaf, value.is_inference(), base is None, value.storage_offset())
+    flags = (value.requires_grad, value.is_leaf, value.is_inference(), not value._is_view())
     keys = str(torch._C._dispatch_keys(value))
     return (
         prints.of(type(value)),

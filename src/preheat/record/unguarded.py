@@ -12,9 +12,9 @@ import torch
 from preheat.entry.guards import Probe
 from preheat.errors import NotReplayable
 from preheat.record.backend import Built
+from preheat.record.folds import Folds
 from preheat.record.guards import Translator
 from preheat.record.paths import call_source, escaped
-from preheat.record.trace import Trace
 from preheat.replay.fingerprint import is_torch_name
 
 # If the traced code mentions the name, the answer is recorded for each of its tensors, or functions and classes.
@@ -37,8 +37,8 @@ def _slots(paths: Sequence[int]) -> str:
     return "".join(f"{{{slot}}}, " for slot in range(1, len(paths) + 1))
 
 
-def _constant_calls(guards: Translator, trace: Trace) -> None:
-    for call in trace.constants:
+def _constant_calls(guards: Translator, folds: Folds) -> None:
+    for call in folds.calls:
         function = guards.table.locate(call.function)
         guards.fact(function, Probe.FUNCTION)
         result = guards.table.add("{0}" + escaped(call_source(call.args, call.kwargs)) + call.then, function)
@@ -49,8 +49,8 @@ def _constant_calls(guards: Translator, trace: Trace) -> None:
         guards.fact(result, Probe.RESULT)
 
 
-def _questions(guards: Translator, trace: Trace) -> None:
-    for source, template in trace.questions:
+def _questions(guards: Translator, folds: Folds) -> None:
+    for source, template in folds.questions:
         try:
             owner = guards.table.of_source(source)
         except (NotReplayable, NotImplementedError):
@@ -88,11 +88,9 @@ def _properties(guards: Translator, names: set[str], graphs: Sequence[Built]) ->
             _answer(guards, f"repr(getattr({{0}}, {name!r}, None))", path)
 
 
-def add(guards: Translator, trace: Trace, traced: Sequence[types.CodeType], graphs: Sequence[Built]) -> None:
-    if trace.refusal:
-        raise NotReplayable(trace.refusal)
-    _constant_calls(guards, trace)
-    _questions(guards, trace)
+def add(guards: Translator, folds: Folds, traced: Sequence[types.CodeType], graphs: Sequence[Built]) -> None:
+    _constant_calls(guards, folds)
+    _questions(guards, folds)
     _instance_checks(guards)
     codes = {id(code): code for code in traced}.values()
     names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}

@@ -56,10 +56,6 @@ def original_of(code: types.CodeType) -> types.CodeType:
     return metadata.code if metadata else code
 
 
-def forget_resume_functions() -> None:
-    _resume_code.clear()
-
-
 def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str], frame: Frame) -> types.CodeType:
     def placed(code: types.CodeType) -> types.CodeType:
         return code.replace(

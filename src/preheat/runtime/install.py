@@ -9,6 +9,7 @@ from typing import Any
 
 from preheat.runtime.after_import import after_import
 
+_ON_THE_USERS_BEHALF = ("torch.nn.modules.module", "torch.compiler")
 _stock: Callable[..., Any] | None = None
 _installed = False
 
@@ -26,8 +27,8 @@ def _replace_compile() -> None:
     @functools.wraps(stock)
     def compile(*args: Any, **kwargs: Any) -> Any:
         # torch compiles small things for its own ends, torch.cond for one, and calls itself for the decorator form.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller == "torch" or str(caller).startswith("torch._"):
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if caller.partition(".")[0] == "torch" and caller not in _ON_THE_USERS_BEHALF:
             return stock(*args, **kwargs)
         from preheat.runtime import api
 

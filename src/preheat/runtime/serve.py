@@ -157,7 +157,9 @@ class Visit:
         if key not in self.history.served and entry.program:
             seconds = round(time.perf_counter() - self.started, 3)
             events.report(
-                events.make(self.name, Outcome.DIRECT_HIT, seconds=seconds, saved=max(0, entry.seconds - seconds))
+                events.make(
+                    self.name, Outcome.DIRECT_HIT, seconds=seconds, saved=round(max(0, entry.seconds - seconds), 2)
+                )
             )
         self.history.served[key] = hit.candidate.body
 

@@ -68,4 +68,4 @@ def write_event(event: journal.Event) -> None:
 
 
 def flush() -> None:
-    """Save what is pending. Entries and the journal are written as they are made, so today nothing is."""
+    """Return once all that was compiled is saved. The folder store writes each entry as it is made, so that is now."""
