@@ -39,7 +39,6 @@ class Built:
     outcome: Outcome
     sources: list[Any]
     lifted: list[torch.Tensor]
-    symbols: int
     facts: GraphFacts | None = None
     record: Graph | None = None
 
@@ -109,7 +108,7 @@ class _Job:
                 self.key = of_inputs(self.tag, inputs, self._known_about_sizes())
 
     def _built(self, call: Any, outcome: Outcome, record: Graph | None = None) -> Built:
-        return Built(call, outcome, self.sources, list(self.lifted.values()), len(self.symbols), self.facts, record)
+        return Built(call, outcome, self.sources, list(self.lifted.values()), self.facts, record)
 
     def _known_about_sizes(self) -> list[str]:
         env = self.shape_env

@@ -131,10 +131,9 @@ def _shown_inputs(guards: Translator, stored: Guards) -> list[str]:
     ]
 
 
-def _dynamic_dims(stored: Guards, built: Built | None) -> int:
-    # A float that varies reaches the graph as a tensor.
-    floats = sum(stored.paths[each.path].template.startswith("___as_tensor") for each in stored.tensors)
-    return sum(each.sizes.count(None) for each in stored.tensors) + floats + (built.symbols if built else 0)
+def _dynamic_dims(body: Body) -> int:
+    numbers = list(body.seen_sizes.values()).count(seen_sizes.VARYING_NUMBER)
+    return sum(each.sizes.count(None) for each in body.guards.tensors) + numbers
 
 
 def _prove(body: Body, moment: Moment) -> None:
@@ -163,7 +162,7 @@ def _assemble(
         options=dict(moment.options),
         ambient={name: value for name, value in moment.ambient.items() if not (portable and name == ambient.THREADS)},
         inputs=_shown_inputs(guards, body.guards),
-        dynamic_dims=_dynamic_dims(body.guards, built),
+        dynamic_dims=_dynamic_dims(body),
         seconds=round(seconds, 2),
         program=graph.program if graph else None,
         body=of_content(packed),

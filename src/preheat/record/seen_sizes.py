@@ -14,6 +14,8 @@ from torch._dynamo import pgo
 
 from preheat.replay.compat import Frame
 
+VARYING_NUMBER = json.dumps(["?", "?", "?"])
+
 
 def _state(frame: Frame) -> Any:
     return pgo.get_code_state()[pgo.CodeId.make(frame.f_code, frame.closure)].automatic_dynamic
