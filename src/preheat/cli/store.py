@@ -11,6 +11,7 @@ from preheat.cli import common
 
 # A temporary file older than this belongs to no write in progress.
 _ABANDONED_SECONDS = 600
+_WIDEST_NAME = 36
 
 
 def ls(args: argparse.Namespace) -> None:
@@ -53,9 +54,11 @@ def ls(args: argparse.Namespace) -> None:
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:
-    target = entry["target"]
+    target, name = entry["target"], entry["name"]
+    if len(name) > _WIDEST_NAME:
+        name = ".".join(name.split(".")[-2:])
     return (
-        entry["name"] + ("" if entry["state"] == "graph" else f" [{entry['state']}]"),
+        name + ("" if entry["state"] == "graph" else f" [{entry['state']}]"),
         "\n".join(entry["inputs"]),
         f"torch {target['torch'].partition(' ')[0]}, {target['gpu'] or target['label']}",
         common.size_text(entry["bytes"]),

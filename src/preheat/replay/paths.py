@@ -91,6 +91,7 @@ _SPELLINGS = [
         (r"___(?:as_tensor|from_numpy)\((.+?)\)(?:\.item\(\))?", r"\1"),
         (r"^subclasses_of\(([^,]+),.*", r"which classes derive from \1"),
         (r"^instances_of\(([^,]+),.*", r"which objects are instances of \1"),
+        (r"\b___stack\d+", "a value from before the graph break"),
         (r"\b__main__\.", ""),
     )
 ]
