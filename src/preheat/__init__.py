@@ -37,7 +37,12 @@ _LAZY = {
 }
 
 
+_PACKAGES = ("bundle", "fx", "profile", "report", "store", "testing")
+
+
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"preheat.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'preheat' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,40 @@ def _path(value: object) -> Path:
     return Path(os.path.expanduser(value))
 
 
+def _text(value: object) -> str:
+    text = str(value).strip() if isinstance(value, str | int) and not isinstance(value, bool) else ""
+    if not text or not text.isprintable():
+        raise ValueError("expected a line of text")
+    return text
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    return tuple(_text(os.fspath(part) if isinstance(part, os.PathLike) else part) for part in parts)
+
+
+def _amount(units: Mapping[str, float], example: str) -> Callable[[object], float]:
+    def parse(value: object) -> float:
+        found = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)", str(value).strip().lower())
+        if found is None or found[2] not in units or not float(found[1]):
+            raise ValueError(f"expected an amount above 0, such as {example}")
+        return float(found[1]) * units[found[2]]
+
+    return parse
+
+
+parse_seconds = _amount({"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}, "1.5, 500ms or 30d")
+_BYTE_UNITS = {"": 1, "b": 1} | {
+    letter + suffix: (1024 if "i" in suffix else 1000) ** power
+    for power, letter in enumerate("kmgt", 1)
+    for suffix in ("", "b", "i", "ib")
+}
+
+
+def parse_bytes(value: object) -> int:
+    return round(_amount(_BYTE_UNITS, "500MB or 10GB")(value))
+
+
 def _setting(default: Any, parse: Callable[[object], object], about: str) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse, "about": about})
 
@@ -42,13 +77,24 @@ def _setting(default: Any, parse: Callable[[object], object], about: str) -> Any
 @dataclass(frozen=True)
 class Settings:
     dir: Path | None = _setting(None, _path, "folder of the local store")
+    remote: str | None = _setting(None, _text, "a shared store: a folder, or a redis, rediss, s3, gs or az URL")
     on_miss: str = _setting("compile", _one_of("compile", "eager", "error"), "compile, eager or error")
+    job: str | None = _setting(None, _text, "name that the profile is kept under (default: the program's)")
+    tag: str = _setting("", _text, "keeps profiles of one job apart")
+    read_profile: str | None = _setting(None, _text, "a named profile to steer by, beside the job's")
+    write_profile: str | None = _setting(None, _text, "a named profile to record to, beside the job's")
+    max_size: int = _setting(10**10, parse_bytes, "size past which the local store evicts (default: 10GB)")
+    timeout: float = _setting(1.5, parse_seconds, "longest wait for the remote store (default: 1.5 s)")
+    lease_wait: float = _setting(300.0, parse_seconds, "longest wait for another process's compile (default: 300 s)")
     target: str = _setting(
         "native",
         _one_of("native", "x86-64-v2", "x86-64-v3", "x86-64-v4"),
         "CPUs to build for: native, x86-64-v2, x86-64-v3 or x86-64-v4",
     )
     readonly: bool = _setting(False, _switch, "never write to the store")
+    remote_readonly: bool = _setting(False, _switch, "never write to the remote store")
+    trusted_keys: tuple[str, ...] = _setting((), _texts, "load only code that one of these public keys has signed")
+    signing_key: Path | None = _setting(None, _path, "file of the private key to sign with")
     disable: bool = _setting(False, _switch, "behave as plain torch.compile")
     trust_dir: bool = _setting(False, _switch, "use a store that other users can write to")
     strict: bool = _setting(False, _switch, "raise preheat's warnings as errors")

@@ -26,6 +26,7 @@ from preheat.record.containment import Containment
 from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
 from preheat.replay.lookup import Moment
+from preheat.store import activity
 from preheat.store.cache import Cache
 
 Compile = Callable[[GraphModule, Sequence[Any]], Any]
@@ -133,6 +134,7 @@ class _Job:
                         continue
                     # Evaluated on the symbols, they become guards of this trace, as Inductor's did of the first.
                     if self._hold(record.shape_guards, self.symbols):
+                        activity.note(name)
                         return self._built(call, Outcome.GRAPH_HIT, record)
         return None
 

@@ -22,6 +22,7 @@ from preheat.entry.records import Kernel
 from preheat.entry.target import Target
 from preheat.errors import NotReplayable, StoreError
 from preheat.replay import compat, kernels, lookup
+from preheat.store import activity
 from preheat.store.cache import Cache
 
 _VECTOR_BITS = {"x86-64-v2": 1, "x86-64-v3": 256, "x86-64-v4": 512}
@@ -110,6 +111,7 @@ class KernelShelf:
                 try:
                     if not lookup.shortfalls(record.target):
                         self.blobs[record.blobs[0]] = self.cache.blob(record.blobs[0])
+                        activity.note(name)
                         return kernels.load(record.blobs[0], self.blobs.__getitem__)
                 except StoreError as fault:
                     self.faults.append(fault)

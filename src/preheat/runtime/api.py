@@ -17,7 +17,7 @@ from preheat.entry import target
 from preheat.errors import SettingsError
 from preheat.notices import warn_once
 from preheat.replay import compat
-from preheat.runtime import events
+from preheat.runtime import events, jobs
 from preheat.runtime.install import stock_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -104,4 +104,5 @@ def compile(model: Any = None, *, on_miss: str | None = None, **arguments: Any) 
     if given.get("mode", "default") not in _MODES or ("options" in given and compat.loaded("torch._dynamo")):
         context.region.compiler()
     _stop_validating_distributions()
+    jobs.note_caller()
     return context.wrap(model)

@@ -22,7 +22,7 @@ from preheat.replay import bytecode, frames, lookup, programs, verdict
 from preheat.replay.compat import Frame
 from preheat.replay.lookup import Candidates, Hit, Miss, Moment
 from preheat.runtime import events, stores
-from preheat.store import journal
+from preheat.store import activity, journal
 
 if TYPE_CHECKING:
     from preheat.record.backend import Built
@@ -126,6 +126,7 @@ class Visit:
         for hit in self.candidates.hits(self.moment) if self.candidates else ():
             assert self.candidates is not None
             entry = hit.candidate.entry
+            activity.note(hit.candidate.key)
             if entry.action is not Action.RUN:
                 return verdict.skip(always=True, below=entry.action is Action.SKIP_ALL_BELOW)
             if entry.program and lookup.is_quarantined(hit.candidate.cache, entry.program):

@@ -16,6 +16,7 @@ from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.records import R, Record
 from preheat.errors import Damaged, NewerFormat, StoreError
+from preheat.store import activity
 from preheat.store.base import Store
 
 BLOBS = "blobs"
@@ -99,6 +100,7 @@ class Cache:
                 if digest in blobs and not self._holds(digest):
                     self.store.put(blob_key(digest), zstandard.ZstdCompressor(level=9).compress(blobs[digest]))
             self.store.put(key, data)
+            activity.note(key)
         return key
 
     def _holds(self, digest: ContentDigest) -> bool:
