@@ -21,6 +21,8 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True):
     version: int
     time: float
     frame: str
+    job: str = ""
+    rank: int | None = None
     outcome: str | None = None
     # For a miss: its reason, and how the nearest stored entry differs.
     reason: str | None = None
