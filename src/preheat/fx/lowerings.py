@@ -1,0 +1,34 @@
+"""Nodes that Inductor's pattern matcher leaves in a graph. They take its own IR, and cannot be run on tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from preheat.fx.values import known
+
+
+def is_lowering(node: Node) -> bool:
+    return hasattr(node.target, "_inductor_lowering_function")
+
+
+def fused_calls(node: Node) -> list[tuple[Any, Any, Any]] | None:
+    """The operators that the node replaced, each with its fake arguments and keywords; None if they are not known.
+
+    The replaced nodes have lost their arguments, but the match that is bound to the target still has them.
+    """
+    match = next(iter(getattr(node.target, "args", ())), None)
+    matched = getattr(getattr(match, "ctx", None), "pattern_to_node", None)
+    if match is None or matched is None:
+        return None
+
+    def value_of(pattern: Any) -> Any:
+        return map_arg(matched.get(pattern, pattern), lambda each: known(each, node.graph.owning_module))
+
+    return [
+        (replaced.target, *map_aggregate((pattern.args, pattern.kwargs), value_of))
+        for pattern, replaced in matched.items()
+        if hasattr(pattern, "kwargs") and replaced in match.nodes
+    ]

@@ -1,0 +1,150 @@
+"""The fake values of a graph's nodes: where they are kept, and how one is computed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, maybe_get_fake_mode
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils._pytree import tree_map_only
+
+from preheat.fx.errors import GraphError
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# make_fx, export and AOTAutograd use the first, Dynamo the second.
+KEYS = ("val", "example_value")
+MISSING: Any = object()
+
+
+def recorded(node: Node) -> Any:
+    """The value in a node's metadata, or MISSING."""
+    meta = node.meta
+    return meta["val"] if "val" in meta else meta.get("example_value", MISSING)
+
+
+def attribute(module: Any, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), module)
+
+
+def known(node: Node, module: GraphModule | None) -> Any:
+    """As ``recorded``, but an attribute stands for itself."""
+    value = recorded(node)
+    if node.op == "get_attr" and module is not None and not isinstance(value, torch.Tensor):
+        with contextlib.suppress(AttributeError):
+            return attribute(module, node.target)
+    return value
+
+
+def fake_arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A node's arguments and keywords, with each node among them replaced by its fake value.
+
+    An attribute with no fake value, such as a subgraph, is given as it is.
+    """
+
+    def value_of(source: Node) -> Any:
+        value = known(source, node.graph.owning_module)
+        if value is MISSING:
+            raise GraphError(f"{source.name}, an argument of {node.name}, has no fake value")
+        return value
+
+    return tuple(map_arg(node.args, value_of)), dict(map_arg(node.kwargs, value_of))
+
+
+def leaves(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in leaves(each)]
+    return leaves(list(value.values())) if isinstance(value, dict) else [value]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [each for each in leaves(value) if isinstance(each, torch.Tensor)]
+
+
+def aliases(value: Any) -> Any:
+    """With each tensor replaced by a twin on the same storage, so that a call such as ``t_()`` changes no metadata."""
+
+    def twin(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(leaf):
+            return leaf
+        return leaf.detach()
+
+    return map_aggregate(value, twin)
+
+
+def module_of(graph: Any) -> GraphModule:
+    """Takes an exported program too."""
+    module = graph if isinstance(graph, GraphModule) else getattr(graph, "graph_module", None)
+    if not isinstance(module, GraphModule):
+        raise GraphError(f"expected a torch.fx.GraphModule, not {type(graph).__name__}: trace or export it first")
+    return module
+
+
+def mode_of(module: GraphModule) -> FakeTensorMode | None:
+    """The mode that a graph's fake tensors belong to."""
+    for node in module.graph.nodes:
+        for tensor in tensors_in(recorded(node)):
+            if (mode := maybe_get_fake_mode(tensor)) is not None:
+                return mode
+    return None
+
+
+def new_mode() -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # It brings sympy, which eager counting does without.
+
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def faked(value: Any, mode: FakeTensorMode) -> Any:
+    """With its real tensors made fake."""
+    if not any(not is_fake(each) for each in tensors_in(value)):
+        return value
+    return tree_map_only(
+        torch.Tensor, lambda it: it if is_fake(it) else mode.from_tensor(it, static_shapes=True), value
+    )
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    # A function in a graph may use a real constant of its own.
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        with mode, enable_python_dispatcher():
+            yield
+    finally:
+        mode.allow_non_fake_inputs = allowed
+
+
+def bound_inputs(module: GraphModule, inputs: Sequence[Any]) -> dict[Node, Any]:
+    """Pairs example inputs with the graph's placeholders."""
+    if not isinstance(inputs, list | tuple):
+        raise GraphError(f"example_inputs must be a list or a tuple, not {type(inputs).__name__}")
+    placeholders = module.graph.find_nodes(op="placeholder")
+    # An exported module takes nested inputs, and its graph their leaves.
+    rest = leaves(inputs) if hasattr(module.graph._codegen, "pytree_info") else list(inputs)
+    bound: dict[Node, Any] = {}
+    for node in placeholders:
+        if node.target.startswith("*"):
+            bound[node], rest = ({}, rest) if node.target.startswith("**") else (tuple(rest), [])
+        elif rest or node.args:
+            bound[node] = rest.pop(0) if rest else node.args[0]
+    if rest or len(bound) < len(placeholders):
+        raise GraphError(f"the graph takes {len(placeholders)} inputs, and {len(inputs)} were given")
+    return bound
+
+
+def call(node: Node, module: GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any], mode: FakeTensorMode) -> Any:
+    """Runs one call node. ``faking(mode)`` must be in force."""
+    if node.op == "call_function":
+        return node.target(*args, **kwargs)
+    if node.op == "call_method":
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    # Fake stand-ins, so that a layer in training leaves its real statistics alone.
+    layer = attribute(module, node.target)
+    state = faked({**dict(layer.named_parameters()), **dict(layer.named_buffers())}, mode)
+    return torch.func.functional_call(layer, state, tuple(args), dict(kwargs))

@@ -1,0 +1,347 @@
+"""FLOPs and bytes equal their closed forms, in every kind of graph that a user can hold."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._higher_order_ops import associative_scan, scan, while_loop
+from torch._higher_order_ops import map as map_rows
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
+
+import preheat
+from preheat import fx
+
+aten = torch.ops.aten
+rand = torch.randn
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def dynamo_graph(function, *args, **options):
+    graphs = []
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(allow_rnn=True, capture_dynamic_output_shape_ops=True):
+        torch.compile(function, backend=lambda gm, _: graphs.append(gm) or gm, fullgraph=True, **options)(*args)
+    return graphs[0]
+
+
+def aten_graph(function, *args, mode="fake"):
+    return make_fx(lambda *inputs: function(*inputs), tracing_mode=mode, _allow_non_fake_inputs=True)(*args)
+
+
+def exported(function, *args):
+    return torch.export.export(Calls(function), args)
+
+
+def training_flops(function, *args):
+    counts = []
+
+    def count(gm, _):
+        counts.append(fx.count_flops(gm))
+        return torch._functorch.aot_autograd.make_boxed_func(gm.forward)
+
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(allow_rnn=True):
+        torch.compile(function, backend=aot_autograd(fw_compiler=count), fullgraph=True)(*args).sum().backward()
+    return counts
+
+
+def attention(*shapes, **options):
+    return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **options), shapes
+
+
+CLOSED_FORMS = {
+    "operator": (lambda a, b: a @ b, [(3, 4), (4, 5)], 2 * 3 * 4 * 5),
+    "broadcast": (lambda a, b: a.matmul(b), [(2, 1, 3, 4), (6, 4, 5)], 2 * 12 * 3 * 4 * 5),
+    "vector": (lambda a, b: torch.matmul(input=a, other=b), [(3, 4), (4,)], 2 * 3 * 4),
+    "linear": (lambda x, w, b: F.linear(x, w, bias=b).relu(), [(2, 3, 4), (5, 4), (5,)], 2 * 6 * 4 * 5),
+    "baddbmm": (lambda c, a, b: c.baddbmm(a, b), [(2, 3, 5), (2, 3, 4), (2, 4, 5)], 2 * 2 * 3 * 4 * 5),
+    "einsum": (lambda a, b: torch.einsum("bik,bjk->bij", a, b), [(2, 3, 4), (2, 5, 4)], 2 * 2 * 3 * 4 * 5),
+    "bilinear": (lambda a, b, w: F.bilinear(a, b, w), [(2, 3), (2, 4), (5, 3, 4)], 2 * 2 * 5 * 3 * 4),
+    "vmap": (lambda a, b: torch.vmap(torch.mm)(a, b), [(7, 3, 4), (7, 4, 5)], 7 * 2 * 3 * 4 * 5),
+    "grouped": (
+        lambda x, w: F.conv2d(x, w, stride=2, padding=1, groups=2),
+        [(2, 4, 9, 9), (6, 2, 3, 3)],
+        2 * (2 * 6 * 5 * 5) * (2 * 3 * 3),
+    ),
+    "same": (lambda x, w: F.conv1d(x, w, padding="same", dilation=2), [(4, 9), (6, 4, 3)], 2 * (6 * 9) * (4 * 3)),
+    "transposed": (
+        lambda x, w: F.conv_transpose2d(x, w, stride=2, groups=2),
+        [(2, 4, 5, 5), (4, 3, 3, 3)],
+        2 * (2 * 4 * 5 * 5) * (3 * 3 * 3),
+    ),
+    "attention": (*attention(*[(1, 12, 64, 64)] * 3), 12_582_912),
+    "grouped_query": (*attention((1, 8, 5, 4), (1, 2, 7, 4), (1, 2, 7, 4), enable_gqa=True), 2 * 8 * 5 * 7 * (4 + 4)),
+    "pointwise": (lambda x: (x.sin() + x).softmax(-1).sum(), [(3, 4)], 0),
+}
+
+
+@pytest.mark.parametrize("trace", [dynamo_graph, aten_graph, exported])
+@pytest.mark.parametrize("case", CLOSED_FORMS)
+def test_flops_equal_the_closed_form(case, trace):
+    function, shapes, expected = CLOSED_FORMS[case]
+    cost = fx.measure(trace(function, *map(rand, shapes)))
+    assert (type(cost.flops), cost.flops, cost.uncounted) == (int, expected, ())
+
+
+@pytest.mark.parametrize("trace", [dynamo_graph, aten_graph, exported])
+@pytest.mark.parametrize(("layer", "gates"), [(nn.LSTM, 4), (nn.GRU, 3), (nn.RNN, 1)])
+def test_recurrent_layers_count_every_step_layer_and_direction(layer, gates, trace):
+    network = layer(4, 5, num_layers=2, bidirectional=True)
+    graph = exported(network, rand(2, 3, 4)) if trace is exported else trace(lambda x: network(x)[0], rand(2, 3, 4))
+    assert fx.count_flops(graph) == 2 * (2 * 3) * 2 * gates * 5 * ((4 + 5) + (10 + 5))
+
+
+@pytest.mark.parametrize(
+    ("case", "ratio"), [("linear", 2), ("grouped", 2), ("transposed", 2), ("attention", 2.5), ("grouped_query", 2.5)]
+)
+def test_backward_is_counted(case, ratio):
+    function, shapes, forward = CLOSED_FORMS[case]
+    assert training_flops(function, *(rand(each, requires_grad=True) for each in shapes)) == [forward, forward * ratio]
+
+
+def test_backward_counts_only_the_gradients_that_are_wanted():
+    function, (x, w), forward = CLOSED_FORMS["grouped"]
+    assert training_flops(function, rand(x), rand(w, requires_grad=True)) == [forward, forward]
+
+
+def test_resnet_50_is_8_2_gigaflops():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    with torch.device("meta"):
+        model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()
+        graph = aten_graph(lambda x: model(x).logits, torch.empty(1, 3, 224, 224))
+    assert fx.count_flops(graph) == pytest.approx(8.2e9, rel=0.01)
+
+
+def test_modules_are_counted_from_example_inputs_and_left_as_they_were():
+    model = nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.Linear(6, 5), nn.LSTM(5, 2, batch_first=True))
+    graph = torch.fx.symbolic_trace(model)
+    with pytest.raises(fx.GraphError, match="input_1 has no fake value: pass example_inputs"):
+        fx.count_flops(graph)
+    cost = fx.measure(graph, [rand(2, 3, 8)])
+    assert [each.flops for each in cost.nodes.values()] == [2 * 48 * 9, 0, 2 * 8 * 30, 2 * 8 * 8 * (5 + 2)]
+    assert model[1].num_batches_tracked == 0
+    assert all(fx.values.recorded(node) is fx.values.MISSING for node in graph.graph.nodes)
+    assert model(rand(2, 3, 8))[0].sum().isfinite()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_transformer_layer_counts_the_same_in_both_modes(training):
+    graph = torch.fx.symbolic_trace(
+        nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)).train(training)
+    )
+    with torch.inference_mode(not training):
+        assert fx.count_flops(graph, [rand(3, 5, 8)]) == 2 * 15 * (4 * 64 + 2 * 128) + 4 * 3 * 25 * 8
+
+
+def test_symbolic_sizes_give_an_expression_and_add_no_guard():
+    seen = {}
+
+    def backend(gm, inputs):
+        guards = torch._guards.TracingContext.get().fake_mode.shape_env.guards
+        before = len(guards)
+        seen.update(cost=fx.measure(gm), given=fx.count_flops(gm, inputs), added=len(guards) - before)
+        seen["x"] = next(node.meta["example_value"] for node in gm.graph.nodes if node.name == "l_x_")
+        return gm
+
+    layer, x = nn.Conv1d(4, 6, 3, stride=2), rand(3, 4, 21)
+    torch._dynamo.mark_dynamic(x, [0, 2])
+    torch.compile(lambda x: layer(x).mT @ torch.ones(6, 2), backend=backend)(x)
+    cost, (batch, _, length) = seen["cost"], seen["x"].shape
+    assert seen["added"] == 0
+    assert {str(each) for each in cost.flops.free_symbols} == {str(batch), str(length)}
+    assert cost.at(cost.traced_sizes).flops == seen["given"] == 3 * 10 * (2 * 72 + 2 * 12)
+    larger = cost.at({str(batch): 5, length.node.expr: 100})
+    assert larger.flops == sum(each.flops for each in larger.nodes.values()) == 5 * 49 * (2 * 72 + 2 * 12)
+    assert type(larger.bytes) is int
+    with pytest.raises(fx.GraphError, match="no size batch; its sizes are: s"):
+        cost.at({"batch": 2})
+
+
+def test_size_that_depends_on_data_stays_a_symbol():
+    graph = dynamo_graph(lambda x, w: x[x[:, 0] > 0] @ w, rand(6, 4), rand(4, 5))
+    (rows,) = fx.count_flops(graph).free_symbols
+    assert fx.count_flops(graph, sizes={rows: 3}) == 2 * 3 * 4 * 5
+
+
+@pytest.mark.parametrize("trace", [dynamo_graph, aten_graph, exported])
+@pytest.mark.parametrize(
+    ("function", "elements"),
+    [
+        (lambda x, i: x.sin(), 2 * 60),
+        (lambda x, i: x.t()[1:].unsqueeze(0), 0),
+        (lambda x, i: x + x[:1].expand(10, 6), 60 + 6 + 60),
+        (lambda x, i: torch.zeros_like(x), 60),
+        (lambda x, i: F.embedding(i, x), 2 + 2 * 12),
+        (lambda x, i: x @ x.t(), 60 + 60 + 100),
+    ],
+)
+def test_bytes_are_what_is_read_and_written(function, elements, trace):
+    assert fx.count_bytes(trace(function, rand(10, 6), torch.tensor([1, 2], dtype=torch.int32))) == 4 * elements
+
+
+@torch.compiler.nested_compile_region
+def block(x, w):
+    return x @ w
+
+
+PRODUCT = 2 * 4 * 4 * 4
+SUBGRAPHS = {
+    "cond": (lambda x, w: torch.cond(x.sum() > 0, lambda: w @ w, lambda: w @ w @ w), 2 * PRODUCT),
+    "scan": (lambda x, w: scan(lambda c, row: (c @ row, row.sin()), w, x)[0], 5 * PRODUCT),
+    "associative_scan": (
+        lambda x, w: associative_scan(lambda a, b: a * b, x, 0, combine_mode="generic") @ w,
+        5 * PRODUCT,
+    ),
+    "map": (lambda x, w: map_rows(lambda row, w: row @ w, x, w), 5 * PRODUCT),
+    "shared": (lambda x, w: block(block(x, w), w), 10 * PRODUCT),
+    "checkpoint": (lambda x, w: torch.utils.checkpoint.checkpoint(torch.mm, w, w, use_reentrant=False), PRODUCT),
+    "flex": (lambda x, w: flex_attention(x[None], x[None], x[None], lambda s, b, h, q, k: s + w[q, k]), 10 * PRODUCT),
+}
+
+
+@pytest.mark.parametrize("case", SUBGRAPHS)
+def test_subgraphs_count_as_often_as_they_run(case):
+    function, expected = SUBGRAPHS[case]
+    seen = []
+
+    def backend(gm, inputs):
+        seen.extend([fx.count_flops(gm), fx.count_flops(gm, inputs)])
+        return aot_autograd(fw_compiler=lambda gm, _: seen.append(fx.count_flops(gm)) or gm)(gm, inputs)
+
+    torch._dynamo.reset()
+    torch.compile(function, backend=backend, fullgraph=True)(rand(5, 4, 4), rand(4, 4))
+    assert seen == [expected] * 3
+
+
+def test_loop_of_unknown_length_counts_one_trip_and_is_named():
+    graph = dynamo_graph(
+        lambda i, w: while_loop(lambda i, w: i < 3, lambda i, w: (i + 1, w @ w), (i, w)), torch.tensor(0), rand(4, 4)
+    )
+    cost = fx.measure(graph)
+    assert (cost.flops, cost.uncounted) == (PRODUCT, ("higher_order::while_loop",))
+
+
+def test_packed_operators_of_inductor_are_counted():
+    class Counted(Exception):
+        pass
+
+    def count(graph):
+        raise Counted(fx.measure(graph.owning_module), [node.target for node in graph.nodes])
+
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 16)).eval()
+    torch._dynamo.reset()
+    freezing = torch._inductor.config.patch(freezing=True, post_grad_custom_post_pass=count)
+    with torch.no_grad(), freezing, pytest.raises(Exception, match="Counted") as raised:
+        torch.compile(model)(rand(2, 4, 8, 8))
+    cost, targets = raised.value.inner_exception.args
+    assert any(hasattr(each, "_inductor_lowering_function") for each in targets)
+    assert (cost.flops, cost.uncounted) == (2 * 2 * 288 * 36 + 2 * 2 * 288 * 16, ())
+
+
+@pytest.mark.parametrize("trace", [dynamo_graph, aten_graph, exported])
+def test_heavy_operator_without_formula_is_uncounted_not_zero(trace):
+    graph = trace(lambda x: torch.linalg.inv(x @ x), rand(4, 4))
+    assert fx.measure(graph).uncounted == ("aten::linalg_inv_ex",)
+    with pytest.warns(preheat.PreheatWarning, match="aten::linalg_inv_ex are uncounted"):
+        assert fx.count_flops(graph) == PRODUCT
+
+
+@pytest.fixture
+def formulas(monkeypatch):
+    monkeypatch.setattr(fx.operators, "_registered", {})
+
+
+@torch.library.custom_op("fx_test::smooth", mutates_args=())
+def smooth(x: torch.Tensor, rounds: int = 2) -> torch.Tensor:
+    return x.clone()
+
+
+smooth.register_fake(lambda x, rounds=2: torch.empty_like(x))
+
+
+@pytest.mark.parametrize("trace", [dynamo_graph, aten_graph])
+def test_users_formula_counts_a_custom_operator(trace, formulas):
+    graph = trace(lambda x: smooth(x) + smooth(x, rounds=5), rand(3, 4))
+    assert fx.measure(graph).uncounted == ("fx_test::smooth",)
+    fx.register_flops(smooth)(lambda x, rounds: x[0] * x[1] * rounds)
+    assert fx.count_flops(graph) == 12 * 7
+    fx.register_flops("fx_test::smooth")(lambda x, rounds: x[2])
+    with pytest.raises(fx.GraphError, match="formula for fx_test::smooth raised IndexError"):
+        fx.count_flops(graph)
+
+
+def test_users_formula_counts_a_module(formulas):
+    fx.register_flops(nn.LayerNorm)(lambda layer, x: 5 * x[0] * layer.normalized_shape[0])
+    assert fx.count_flops(torch.fx.symbolic_trace(nn.Sequential(nn.LayerNorm(4))), [rand(3, 4)]) == 60
+
+
+@pytest.mark.parametrize(
+    ("operator", "args", "expected"),
+    [
+        ("aten::addmm", [[5], [3, 4], [4, 5], 1, 1], 120),
+        (aten.mm.default, [rand(3, 4), rand(4, 5)], 120),
+        ("aten.convolution.default", [[1, 2, 8], [3, 2, 3], None, [1], [0], [1], False, [0], 1], 2 * 18 * 6),
+        ("aten::mkldnn_rnn_layer_backward", [[2, 3, 4], [20, 4], [20, 5]], 2 * 2 * 6 * 180),
+        ("aten::_grouped_mm", [[10, 4], [3, 4, 5], [3]], 2 * 10 * 4 * 5),
+        ("aten::_flash_attention_forward", [[1, 64, 12, 64]] * 3 + [None, None], 12_582_912),
+        ("aten::_flash_attention_forward", [[64, 12, 64]] * 3 + [[3], [3]], None),
+        ("mkl::_mkl_linear", [[3, 4], [999, 1], [5, 4], None, 3], 120),
+        ("mkldnn::_linear_pointwise", [[3, 4], [3, 5], [5, 4], [5], "add"], 120),
+        ("aten::mm", [[], []], None),
+        (aten.mm, [torch.eye(3).to_sparse(), rand(3, 3)], None),
+        ("aten::_fft_r2c", [[8]], None),
+        ("theirs::kernel", [[8]], None),
+        *((f"aten::{name}", [[8]], 0) for name in ("add", "cummax", "upsample_bilinear2d", "linalg_vector_norm")),
+    ],
+)
+def test_one_call_is_a_count_or_nothing_or_uncounted(operator, args, expected):
+    assert fx.operator_flops(operator, args) == expected
+
+
+def test_counting_leaves_metadata_and_modes_alone():
+    def function(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return (x @ x.t()).unsqueeze_(0)
+
+    graph = dynamo_graph(function, rand(3, 4))
+    before = [getattr(node.meta.get("example_value"), "shape", None) for node in graph.graph.nodes]
+    assert fx.count_flops(graph) == 72
+    assert before == [getattr(node.meta.get("example_value"), "shape", None) for node in graph.graph.nodes]
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_bad_input_gets_a_clear_error():
+    graph = aten_graph(torch.mm, rand(3, 4), rand(4, 5))
+    with pytest.raises(fx.GraphError, match="not Linear: trace or export it first"):
+        fx.count_flops(nn.Linear(2, 2))
+    with pytest.raises(fx.GraphError, match="takes 2 inputs, and 1 were given"):
+        fx.count_flops(graph, [rand(3, 4)])
+    with pytest.raises(fx.GraphError, match="mm cannot be run on fake tensors"):
+        fx.count_flops(graph, [rand(3, 4), rand(5, 5)])
+    with FakeTensorMode():
+        inputs = [torch.empty(30, 4), torch.empty(4, 5)]
+    assert fx.count_flops(graph, inputs) == 1200
+
+
+def test_formulas_import_neither_dynamo_nor_inductor():
+    program = """
+import sys, preheat.fx
+assert preheat.fx.operator_flops("aten::mm", [[2, 3], [3, 4]]) == 48
+assert not {"torch._dynamo", "torch._inductor", "sympy"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
