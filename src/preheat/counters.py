@@ -29,8 +29,20 @@ class Reason(enum.StrEnum):
     TARGET = "target"
     DAMAGED = "damaged"
     QUARANTINED = "quarantined"
+    UNTRUSTED = "untrusted"
     UNSUPPORTED = "unsupported"
     NEW = "new"
+
+
+class Cause(enum.StrEnum):
+    """Why a request to the remote store failed."""
+
+    REFUSED = "refused"
+    TIMEOUT = "timeout"
+    LYING = "lying"
+    CREDENTIALS = "credentials"
+    INCOMPLETE = "incomplete"
+    ERROR = "error"
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,9 @@ class Stats:
     seconds_saved: float = 0.0
     misses: dict[str, int] = field(default_factory=dict)
     kernels_built: int = 0
+    remote_hits: int = 0
+    remote_uploads: int = 0
+    remote_failures: dict[str, int] = field(default_factory=dict)
 
 
 class Tally:
@@ -53,6 +68,9 @@ class Tally:
         self._misses: collections.Counter[str] = collections.Counter()
         self._saved = 0.0
         self._kernels = 0
+        self._remote_hits = 0
+        self._remote_uploads = 0
+        self._remote_failures: collections.Counter[str] = collections.Counter()
 
     def add(self, outcome: str | None, reason: str | None, saved: float = 0.0, kernels_built: int = 0) -> None:
         with self._lock:
@@ -62,6 +80,13 @@ class Tally:
                 self._outcomes[outcome] += 1
             if reason is not None:
                 self._misses[str(reason)] += 1
+
+    def add_remote(self, hits: int = 0, uploads: int = 0, failure: str | None = None) -> None:
+        with self._lock:
+            self._remote_hits += hits
+            self._remote_uploads += uploads
+            if failure is not None:
+                self._remote_failures[str(failure)] += 1
 
     def snapshot(self) -> Stats:
         with self._lock:
@@ -73,6 +98,9 @@ class Tally:
                 seconds_saved=self._saved,
                 misses=dict(self._misses),
                 kernels_built=self._kernels,
+                remote_hits=self._remote_hits,
+                remote_uploads=self._remote_uploads,
+                remote_failures=dict(self._remote_failures),
             )
 
     def _renew_lock(self) -> None:

@@ -33,3 +33,26 @@ class NewerFormat(StoreError):
 
 class NotReplayable(PreheatError):
     """A result depends on something that another process could not check. The message says what."""
+
+
+class Gone(Damaged):
+    """A record was listed, and then evicted or lost with the remote store. No store is the worse for it."""
+
+
+class Untrusted(StoreError):
+    """``trusted_keys`` is set, and none of them has signed a record."""
+
+
+class RemoteFault(StoreError):
+    """The remote store failed. ``cause`` names the counter. The message never holds a credential."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(cause, message)
+        self.cause = str(cause)
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class SigningError(PreheatError):
+    """A key cannot be read, written or used."""

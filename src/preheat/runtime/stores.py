@@ -2,19 +2,55 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import os
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from preheat import settings
-from preheat.errors import Damaged, NewerFormat, StoreError
-from preheat.notices import warn_once
+from preheat.entry.digest import of_inputs
+from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, SigningError, StoreError, Untrusted
+from preheat.notices import logger, warn_once
 from preheat.settings import Settings
-from preheat.store import journal
+from preheat.store import activity, journal
+from preheat.store.base import Store
 from preheat.store.cache import Cache
 from preheat.store.directory import DirectoryStore, default_folder
+from preheat.store.directory import is_writable as is_writable
+from preheat.store.lease import EXPIRY_SECONDS, Lease, ThreadLocks
+from preheat.store.memory import MemoryStore
+from preheat.store.signing import Signer, Verifier
 
-_opened: tuple[Settings, Cache | None] | None = None
+if TYPE_CHECKING:
+    from preheat.store.remote import Remote
+
+# Called by flush() before it waits for uploads: with True, or with False when the process is exiting.
+before_flush: list[Callable[[bool], None]] = []
+
+# A change to any other setting keeps the cache, with its connections and what it holds in memory.
+_DECIDING = ("dir", "remote", "readonly", "remote_readonly", "timeout", "trust_dir", "trusted_keys", "signing_key")
+
+
+class _Replacement(NamedTuple):
+    local: Store
+    remote: Store | None
+    locks: ThreadLocks
+
+
+class _Opened(NamedTuple):
+    settings: Settings
+    cache: Cache | None
+
+
+_opened: _Opened | None = None
+_replacement: _Replacement | None = None
+# Every remote so far, since one that the settings no longer name may have uploads under way.
+_remotes: list[Remote] = []
+_exit_hook_pid = 0
 
 
 def folder() -> Path:
@@ -25,30 +61,99 @@ def local() -> DirectoryStore:
     return DirectoryStore(folder(), settings.current().trust_dir)
 
 
-def is_writable(path: Path) -> bool:
-    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
-    return os.access(nearest, os.W_OK)
-
-
 def current() -> Cache | None:
     """None if there is no store that can be used."""
     global _opened
-    wanted = settings.current()
-    if _opened is None or _opened[0] != wanted:
-        try:
-            store = local()
-            # A store that exists and cannot be written is one that was shipped to be read.
-            shipped = store.root.is_dir() and not is_writable(store.root)
-            _opened = (wanted, Cache(store, wanted.readonly or shipped))
-        except (OSError, StoreError) as error:
-            warn_once("store", f"the store is not used: {error}")
-            _opened = (wanted, None)
-    return _opened[1]
+    wanted, opened = settings.current(), _opened
+    if _exit_hook_pid != os.getpid():
+        _hook_worker_exit()
+    if opened is None or opened.settings is not wanted:
+        same = opened is not None and all(getattr(opened.settings, it) == getattr(wanted, it) for it in _DECIDING)
+        _opened = opened = _Opened(wanted, opened.cache if opened and same else _open(wanted))
+    return opened.cache
+
+
+def _open(wanted: Settings) -> Cache | None:
+    remote = _open_remote(wanted)
+    store: Store
+    try:
+        store = local() if _replacement is None else _replacement.local
+        # A store that exists and cannot be written is one that was shipped to be read.
+        shipped = isinstance(store, DirectoryStore) and store.root.is_dir() and not is_writable(store.root)
+    except (OSError, StoreError) as error:
+        warn_once("store", f"the store is not used: {error}")
+        if remote is None:
+            return None
+        store, shipped = MemoryStore(), True
+    signer, verifier = _keys(wanted)
+    return Cache(store, wanted.readonly or shipped, remote=remote, signer=signer, verifier=verifier, written=_trim)
+
+
+def _keys(wanted: Settings) -> tuple[Signer | None, Verifier | None]:
+    signer = verifier = None
+    try:
+        verifier = Verifier(wanted.trusted_keys) if wanted.trusted_keys else None
+    except SigningError as error:
+        warn_once("untrusted", f"nothing stored is loaded: {error}")
+        verifier = Verifier(())
+    try:
+        signer = Signer.load(wanted.signing_key) if wanted.signing_key else None
+    except SigningError as error:
+        warn_once("signing", f"nothing is signed: {error}")
+    return signer, verifier
+
+
+def _open_remote(wanted: Settings) -> Remote | None:
+    given = _replacement and _replacement.remote
+    if given is None and (_replacement is not None or wanted.remote is None):
+        return None
+    from preheat.store import address
+    from preheat.store.remote import Remote
+
+    # Resolved now, since the program may change its working folder.
+    place = address.folder_of(wanted.remote) if wanted.remote and ":" not in wanted.remote else None
+    place = place or wanted.remote or ""
+    name = "the remote store" + (f" {address.shown(place)}" if given is None else "")
+
+    def connect() -> Store:
+        trusted = wanted.trust_dir or bool(wanted.trusted_keys)
+        return address.open_store(place, wanted.timeout, trusted, remote.readonly) if given is None else given
+
+    def on_fault(fault: RemoteFault) -> None:
+        warn_once("remote", f"{name} {fault}; carrying on without it")
+
+    remote = Remote(connect, wanted.timeout, wanted.readonly or wanted.remote_readonly, on_fault)
+    _remotes.append(remote)
+    return remote
+
+
+@contextlib.contextmanager
+def replaced(local: Store, remote: Store | None) -> Iterator[None]:
+    """Put these in place of every tier. Nothing is journalled, and leases reach no further than this process."""
+    global _opened, _replacement, _remotes
+    before = (_opened, _replacement, _remotes)
+    _opened, _replacement, _remotes = None, _Replacement(local, remote, ThreadLocks()), []
+    try:
+        yield
+    finally:
+        used, (_opened, _replacement, _remotes) = _remotes, before
+        for each in used:
+            each.uploads.finish()
+
+
+def used_remote() -> bool:
+    """Whether this process has contacted the remote store yet."""
+    return any(remote.contacted for remote in _remotes)
 
 
 def report_fault(error: Exception) -> None:
-    if isinstance(error, Damaged):
+    if isinstance(error, Gone | RemoteFault):
+        # An eviction is no fault, and the remote store's are reported where they happen.
+        logger.info("a stored record could not be read: %s", error)
+    elif isinstance(error, Damaged):
         warn_once("store", f"the store is damaged ({error}); what is affected will be built again")
+    elif isinstance(error, Untrusted):
+        warn_once("untrusted", f"stored code was not loaded: {error}. Build it with signing_key set")
     elif isinstance(error, NewerFormat):
         warn_once("store", f"a stored record was passed over: {error}")
     elif isinstance(error, OSError | StoreError):
@@ -57,15 +162,73 @@ def report_fault(error: Exception) -> None:
         warn_once("internal", f"an internal error cost a compile ({error!r}); please report it")
 
 
-def write_event(event: journal.Event) -> None:
+def _writable_folder() -> DirectoryStore | None:
     cache = current()
-    if cache is not None and not cache.readonly:
+    if _replacement is None and cache is not None and not cache.readonly and isinstance(cache.local, DirectoryStore):
+        return cache.local
+    return None
+
+
+def write_event(event: journal.Event) -> None:
+    if (store := _writable_folder()) is not None:
         # The journal is a convenience. Whatever keeps us from writing it is reported when an entry is written.
         with contextlib.suppress(OSError, StoreError):
-            store = local()
             store.create()
             journal.append(store.root, event)
 
 
+def _trim() -> None:
+    pass
+
+
+def _mark_used(key: str) -> None:
+    if _opened is not None and _opened.cache is not None:
+        _opened.cache.used(key)
+
+
+def lease(key: str, wait: float | None = None, expiry: float = EXPIRY_SECONDS) -> Lease:
+    """The right to compile what ``key`` names, among all processes that would find the result.
+
+    Look the result up again on entry, even if the lease is held: another holder may have just come and gone.
+    """
+    from preheat.store import sharing
+
+    name, cache = of_inputs(key), current()
+    wait = settings.current().lease_wait if wait is None else wait
+    remote = None if cache is None else cache.remote
+    if _replacement is not None:
+        finish = remote.uploads.finish if remote else lambda: None
+        return Lease(name, _replacement.locks.lock(name), wait, expiry, before_release=finish)
+    return sharing.lease(name, _writable_folder(), remote, wait, expiry)
+
+
 def flush() -> None:
-    """Return once all that was compiled is saved. The folder store writes each entry as it is made, so that is now."""
+    """Return once all that was compiled is saved and uploaded, or the remote store has failed."""
+    _finish(explicit=True)
+
+
+def _finish(explicit: bool) -> None:
+    try:
+        for save in tuple(before_flush):
+            save(explicit)
+    finally:
+        for remote in tuple(_remotes):
+            if explicit:
+                remote.uploads.finish(insist=True)
+            else:
+                remote.uploads.finish_at_exit()
+
+
+def _hook_worker_exit() -> None:
+    """A child of multiprocessing ends without running what atexit has."""
+    global _exit_hook_pid
+    _exit_hook_pid = os.getpid()
+    processes: Any = sys.modules.get("multiprocessing.process")
+    if processes is not None and processes.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, functools.partial(_finish, explicit=False), exitpriority=0)
+
+
+activity.listeners.append(_mark_used)
+atexit.register(_finish, explicit=False)

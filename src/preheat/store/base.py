@@ -42,3 +42,8 @@ def checked(key: str) -> str:
     if not is_key(key):
         raise StoreError(f"{key!r} is not a store key")
     return key
+
+
+def touch(store: Store, key: str) -> bool:
+    """Mark an object as used now, in a store that keeps track. False if it has to be put again to be safe."""
+    return not hasattr(store, "touch") or bool(store.touch(key))

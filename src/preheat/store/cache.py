@@ -1,52 +1,36 @@
-"""Records and blobs on top of any store. Nothing leaves here without having matched its digest.
-
-A blob is one Zstandard frame, stored under ``blobs/<first two digits>/<SHA-256 of the uncompressed bytes>``.
-"""
+"""Records and blobs on top of any store. Nothing leaves here without having matched its digest."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Generic
-
-import zstandard
+from typing import TYPE_CHECKING, Generic
 
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.records import R, Record
-from preheat.errors import Damaged, NewerFormat, StoreError
+from preheat.errors import Damaged, Gone, NewerFormat, StoreError, Untrusted
 from preheat.store import activity
-from preheat.store.base import Store
+from preheat.store.base import Store, touch
+from preheat.store.objects import (
+    BLOBS,
+    MAX_BLOB_BYTES,
+    Parcel,
+    blob_key,
+    digest_in,
+    open_blob,
+    open_record,
+    pack_blob,
+    whole_blob,
+)
+from preheat.store.signing import Signer, Verifier, needs_signature
 
-BLOBS = "blobs"
-MAX_BLOB_BYTES = 2**31
+if TYPE_CHECKING:
+    from preheat.store.remote import Remote
+    from preheat.store.tiers import Tiers
 
-
-def blob_key(digest: str) -> str:
-    return f"{BLOBS}/{digest[:2]}/{digest}"
-
-
-def digest_in(key: str) -> ContentDigest:
-    return ContentDigest(key.rpartition("/")[2])
-
-
-def open_blob(stored: bytes, digest: str) -> bytes:
-    try:
-        if not 0 <= zstandard.frame_content_size(stored) <= MAX_BLOB_BYTES:
-            raise Damaged(f"blob {digest[:12]} claims an impossible size")
-        data = zstandard.ZstdDecompressor().decompress(stored, allow_extra_data=False)
-    except zstandard.ZstdError:
-        raise Damaged(f"blob {digest[:12]} does not decompress") from None
-    if of_content(data) != digest:
-        raise Damaged(f"blob {digest[:12]} does not match its digest")
-    return data
-
-
-def open_record(stored: bytes, key: str, kind: type[R]) -> R:
-    if of_content(stored) != digest_in(key):
-        raise Damaged(f"record {digest_in(key)[:12]} does not match its digest")
-    return records.decode(stored, kind)
+__all__ = ["BLOBS", "MAX_BLOB_BYTES", "Cache", "Listing", "blob_key", "digest_in", "open_blob", "open_record"]
 
 
 @dataclass
@@ -56,26 +40,71 @@ class Listing(Generic[R]):
 
 
 class Cache:
-    def __init__(self, store: Store, readonly: bool = False) -> None:
-        self.store = store
+    """``readonly`` is about the local store alone. ``written`` is called whenever that may have grown."""
+
+    def __init__(
+        self,
+        store: Store,
+        readonly: bool = False,
+        *,
+        remote: Remote | None = None,
+        signer: Signer | None = None,
+        verifier: Verifier | None = None,
+        written: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.local = self.store = store
         self.readonly = readonly
+        self.remote = remote
+        self.signer = signer
+        self.verifier = verifier
+        self._written = written
+        self._tiers: Tiers | None = None
+        # Records that this process made, or whose signature it has checked.
+        self._trusted: set[str] = set()
+        self._needed_by: dict[ContentDigest, str] = {}
+        if remote is not None:
+            from preheat.store import tiers
+
+            self.store = self._tiers = tiers.Tiers(store, readonly, remote, verifier, written)
 
     def find(self, kind: type[R], lookup: str) -> Listing[R]:
-        """The whole records under one lookup key. Damaged ones are removed, so that they are met once."""
+        """The whole, trusted records under one lookup key. Damaged ones are removed, so that they are met once."""
         found: Listing[R] = Listing()
         for key in self.store.list(f"{kind.kind}/{lookup}"):
             try:
-                if (stored := self.store.get(key)) is not None:
-                    found.records[key] = open_record(stored, key, kind)
+                if (stored := self.store.get(key)) is None:
+                    continue
+                if not self._trusts(key):
+                    raise Untrusted(f"record {digest_in(key)[:12]} is not signed by a trusted key")
+                record = found.records[key] = open_record(stored, key, kind)
+                self._needed_by.update(dict.fromkeys(record.blobs, key))
             except Damaged as fault:
                 found.faults.append(fault)
                 self.discard(key)
-            except NewerFormat as fault:
+            except (NewerFormat, Untrusted) as fault:
                 found.faults.append(fault)
         return found
 
+    def _trusts(self, key: str) -> bool:
+        if self.verifier is None:
+            return True
+        if key not in self._trusted and self.verifier.trusts(self.store, key):
+            self._trusted.add(key)
+        return key in self._trusted
+
+    def fetch(self, kind: type[Record], lookup: str) -> bool:
+        """Ask the remote store for more records under a lookup key. True if ``find`` now has something new to say."""
+        return self._tiers is not None and self._tiers.fetch(f"{kind.kind}/{lookup}")
+
+    def used(self, key: str) -> None:
+        """A record was hit: it is the last to be evicted, and one from the remote store is now kept."""
+        if self._tiers is not None:
+            self._tiers.used(key)
+        if not self.readonly:
+            touch(self.local, key)
+
     def every(self, kind: type[R]) -> Iterator[tuple[str, R]]:
-        """All readable records of a kind. Changes nothing."""
+        """All readable records of a kind, signed or not: for showing, never for loading. Changes nothing."""
         for item in self.store.scan(kind.kind):
             with contextlib.suppress(Damaged, NewerFormat):
                 yield item.key, open_record(self.store.get(item.key) or b"", item.key, kind)
@@ -83,6 +112,8 @@ class Cache:
     def blob(self, digest: ContentDigest) -> bytes:
         stored = self.store.get(blob_key(digest))
         if stored is None:
+            if digest in self._needed_by and self.store.get(self._needed_by[digest]) is None:
+                raise Gone("it was evicted while it was being read")
             raise Damaged(f"blob {digest[:12]} is missing")
         try:
             return open_blob(stored, digest)
@@ -90,28 +121,37 @@ class Cache:
             self.discard(blob_key(digest))
             raise
 
-    def publish(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes]) -> str:
-        """Store a record, with those of its blobs that ``blobs`` holds. Returns its key."""
+    def publish(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes], share: bool = True) -> str:
+        """Store a record, with those of its blobs that ``blobs`` holds, and start its upload. Returns its key."""
         data = records.encode(record)
         key = f"{record.kind}/{lookup}/{of_content(data)}"
-        if not self.readonly:
-            # Blobs first: a reader must never see a record whose blobs are missing.
-            for digest in record.blobs:
-                if digest in blobs and not self._holds(digest):
-                    self.store.put(blob_key(digest), zstandard.ZstdCompressor(level=9).compress(blobs[digest]))
-            self.store.put(key, data)
-            activity.note(key)
+        remote = self.remote if share and self.remote is not None and not self.remote.readonly else None
+        if self.readonly and remote is None:
+            return key
+        source = self.store if self._tiers is None else self._tiers.at_hand
+        held = {blob_key(it): stored for it in record.blobs if (stored := whole_blob(source, it)) is not None}
+        new = {blob_key(it): pack_blob(blobs[it]) for it in record.blobs if it in blobs and blob_key(it) not in held}
+        signatures = dict([self.signer.sign_record(key)]) if self.signer and needs_signature(key) else {}
+        parcel = Parcel(key, data, held | new, signatures)
+        self._trusted.add(key)
+        if remote is not None and len(parcel.blobs) == len(set(record.blobs)):
+            remote.uploads.add(parcel)
+        if self._tiers is None:
+            parcel.write(self.store, present=frozenset(held))
+        else:
+            self._tiers.keep(parcel)
+        activity.note(key)
+        self._written()
         return key
 
-    def _holds(self, digest: ContentDigest) -> bool:
-        try:
-            self.blob(digest)
-        except Damaged:
-            return False
-        return True
+    def retire(self, key: str, share: bool = True) -> None:
+        """Remove a record that a newer one has replaced. The remote store loses it after earlier uploads are done."""
+        self.discard(key)
+        if share and self.remote is not None and not self.remote.readonly:
+            self.remote.uploads.remove(key)
 
     def discard(self, key: str) -> None:
-        if not self.readonly:
+        if not self.readonly or self._tiers is not None:
             # On a read-only disk the damage stays, and costs the same miss next time.
             with contextlib.suppress(OSError, StoreError):
                 self.store.delete(key)

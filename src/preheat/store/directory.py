@@ -1,11 +1,17 @@
-"""A store in a folder: one file per key, under ``<folder>/v1/``."""
+"""A store in a folder: one file per key, under ``<folder>/v1/``.
+
+A file's modification time is when it was last used. ``v1/usage`` tells the store's size without a scan: it is a row
+of 64-bit little-endian numbers, the size at the last collection and then that of each file written since.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import stat
+import struct
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +20,10 @@ from preheat.store.base import Item, checked, is_key
 
 LAYOUT = "v1"
 TEMPORARY = ".tmp-"
+LEASES = "leases"
+_USAGE = "usage"
+_SIZE = struct.Struct("<Q")
+_MAX_SIZES = 2**14
 
 
 def default_folder() -> Path:
@@ -55,6 +65,20 @@ def distrust(folder: Path) -> str | None:
     return None
 
 
+def _open_to_all(folder: Path) -> str | None:
+    """To name a folder as the shared store is to trust its owner and group, but not everyone."""
+    for path in (folder, folder / LAYOUT):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if path.stat().st_mode & stat.S_IWOTH:
+                return f"every user can write to {path}"
+    return None
+
+
+def is_writable(path: Path) -> bool:
+    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    return os.access(nearest, os.W_OK)
+
+
 def _names(folder: Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))
@@ -63,14 +87,17 @@ def _names(folder: Path) -> list[str]:
 
 
 class DirectoryStore:
-    def __init__(self, folder: Path, trusted: bool = False) -> None:
-        self.folder = folder
-        self.root = folder / LAYOUT
+    """A ``shared`` folder is one that several users may write to. What is made in it gets its permissions."""
+
+    def __init__(self, folder: str | os.PathLike[str], trusted: bool = False, shared: bool = False) -> None:
+        self.folder = Path(folder)
+        self.root = self.folder / LAYOUT
+        self.shared = shared
         self._trusted = trusted
         self._check_trust()
 
     def _check_trust(self) -> None:
-        if not self._trusted and (risk := distrust(self.folder)):
+        if not self._trusted and (risk := (_open_to_all if self.shared else distrust)(self.folder)):
             raise StoreError(
                 f"{risk}, and a store holds code that preheat runs. "
                 "Make it private, or set trust_dir (PREHEAT_TRUST_DIR=1) if you trust them"
@@ -79,9 +106,27 @@ class DirectoryStore:
     def create(self) -> None:
         if not self.root.is_dir():
             # The top folder alone keeps others out, so that one chmod or a copy of its content shares a store.
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o775 if self.shared else 0o700, parents=True, exist_ok=True)
             self._check_trust()
-            self.root.mkdir(mode=0o755 if not self._trusted else 0o777, exist_ok=True)
+            if self._make(self.root) and not self.shared:
+                (self.root / _USAGE).touch(0o644)
+
+    def _make(self, folder: Path) -> bool:
+        try:
+            folder.mkdir(mode=0o755 if not self._trusted else 0o777)
+        except FileExistsError:
+            return False
+        if self.shared:
+            # Whatever this user's umask, the others must be able to go on from here.
+            with contextlib.suppress(OSError):
+                folder.chmod(stat.S_IMODE(self.folder.stat().st_mode) & ~stat.S_ISVTX)
+        return True
+
+    def make_folder(self, group: Path) -> None:
+        if not group.is_dir():
+            self.create()
+            self._make(group.parent)
+            self._make(group)
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -91,17 +136,77 @@ class DirectoryStore:
 
     def put(self, key: str, data: bytes) -> None:
         file = self.root / checked(key)
-        self.create()
-        for folder in (file.parent.parent, file.parent):
-            folder.mkdir(mode=0o755 if not self._trusted else 0o777, exist_ok=True)
         # No fsync: whatever a crash tears fails its digest, and is written again.
         temporary = file.with_name(TEMPORARY + os.urandom(8).hex())
         try:
-            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as stream:
+            with open(descriptor := self._open_new(temporary), "wb") as stream:
+                if self.shared:
+                    with contextlib.suppress(OSError):
+                        os.fchmod(descriptor, 0o644)
                 stream.write(data)
             os.replace(temporary, file)
         finally:
-            temporary.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                temporary.unlink()
+        self._count(len(data))
+
+    def _open_new(self, file: Path) -> int:
+        while True:
+            self.make_folder(file.parent)
+            try:
+                return os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            except FileNotFoundError:
+                # Unless it is a dead link, a collection has just removed the empty folder.
+                if file.parent.is_symlink():
+                    raise
+
+    def _count(self, size: int) -> None:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self.root / _USAGE, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, _SIZE.pack(size))
+            finally:
+                os.close(descriptor)
+
+    def estimated_size(self) -> int | None:
+        """Without a scan. None if it is time for one."""
+        try:
+            with (self.root / _USAGE).open("rb") as file:
+                sizes = file.read(_MAX_SIZES * _SIZE.size + 1)
+        except OSError:
+            return None
+        return None if len(sizes) % _SIZE.size else sum(size for (size,) in _SIZE.iter_unpack(sizes))
+
+    def note_size(self, size: int) -> None:
+        with contextlib.suppress(OSError):
+            (self.root / _USAGE).write_bytes(_SIZE.pack(size))
+
+    def touch(self, key: str) -> bool:
+        now = time.time_ns()
+        try:
+            os.utime(self.root / checked(key), ns=(now, now))
+        except OSError:
+            return False
+        return True
+
+    def delete_unused(self, item: Item) -> bool:
+        """Delete an object, unless it has been touched since it was scanned."""
+        file = self.root / checked(item.key)
+        aside = file.with_name(TEMPORARY + os.urandom(8).hex())
+        try:
+            if file.stat().st_mtime != item.last_used:
+                return False
+            # Once it is aside, a touch has either happened and shows, or will fail and be followed by a new write.
+            os.rename(file, aside)
+            if aside.stat().st_mtime != item.last_used:
+                os.rename(aside, file)
+                return False
+            aside.unlink()
+        except FileNotFoundError:
+            pass
+        with contextlib.suppress(OSError):
+            file.parent.rmdir()
+        return True
 
     def delete(self, key: str) -> None:
         (self.root / checked(key)).unlink(missing_ok=True)
@@ -113,7 +218,7 @@ class DirectoryStore:
 
     def scan(self, kind: str = "") -> Iterator[Item]:
         for each in [kind] if kind else _names(self.root):
-            for group in _names(self.root / each):
+            for group in _names(self.root / each) if each != LEASES else ():
                 for key in self.list(f"{each}/{group}") if is_key(f"{each}/{group}/x") else ():
                     with contextlib.suppress(FileNotFoundError):
                         info = (self.root / key).stat()

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from preheat.entry.records import Record
 from preheat.errors import Damaged, NewerFormat
 from preheat.store.base import Store
-from preheat.store.cache import BLOBS, blob_key, digest_in, open_blob, open_record
+from preheat.store.objects import BLOBS, blob_key, digest_in, open_blob, open_record
+from preheat.store.signing import SIGNATURES, is_signature
 
 
 @dataclass
@@ -37,7 +38,12 @@ def verify(store: Store) -> Findings:
         findings.checked += 1
         if item.key.startswith(f"{BLOBS}/"):
             blob_is_whole(item.key)
-        elif (stored := store.get(item.key)) is not None:
+        elif (stored := store.get(item.key)) is None:
+            continue
+        elif item.key.startswith(f"{SIGNATURES}/"):
+            if not is_signature(stored):
+                findings.damaged[item.key] = "it is not a signature"
+        else:
             try:
                 # Blobs are fetched by name, not from the scan, which may have passed them before a writer came.
                 lost = [

@@ -1,0 +1,94 @@
+"""The stored forms of records and blobs, and the order in which they are written.
+
+A blob is one Zstandard frame, stored under ``blobs/<first two digits>/<SHA-256 of the uncompressed bytes>``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import zstandard
+
+from preheat.entry import records
+from preheat.entry.digest import ContentDigest, of_content
+from preheat.entry.records import R
+from preheat.errors import Damaged
+from preheat.store.base import Store, touch
+from preheat.store.signing import SIGNATURES
+
+BLOBS = "blobs"
+MAX_BLOB_BYTES = 2**31
+
+
+def blob_key(digest: str) -> str:
+    return f"{BLOBS}/{digest[:2]}/{digest}"
+
+
+def digest_in(key: str) -> ContentDigest:
+    return ContentDigest(key.rpartition("/")[2])
+
+
+def is_record(key: str) -> bool:
+    return key.partition("/")[0] not in (BLOBS, SIGNATURES)
+
+
+def pack_blob(data: bytes) -> bytes:
+    return zstandard.ZstdCompressor(level=9).compress(data)
+
+
+def open_blob(stored: bytes, digest: str) -> bytes:
+    try:
+        if not 0 <= zstandard.frame_content_size(stored) <= MAX_BLOB_BYTES:
+            raise Damaged(f"blob {digest[:12]} claims an impossible size")
+        data = zstandard.ZstdDecompressor().decompress(stored, allow_extra_data=False)
+    except zstandard.ZstdError:
+        raise Damaged(f"blob {digest[:12]} does not decompress") from None
+    if of_content(data) != digest:
+        raise Damaged(f"blob {digest[:12]} does not match its digest")
+    return data
+
+
+def open_record(stored: bytes, key: str, kind: type[R]) -> R:
+    if of_content(stored) != digest_in(key):
+        raise Damaged(f"record {digest_in(key)[:12]} does not match its digest")
+    return records.decode(stored, kind)
+
+
+def whole_blob(store: Store, digest: str) -> bytes | None:
+    """The stored form of a blob, unless it is missing or damaged."""
+    try:
+        if (stored := store.get(blob_key(digest))) is not None:
+            open_blob(stored, digest)
+    except Damaged:
+        return None
+    return stored
+
+
+class Parcel(NamedTuple):
+    """A record with all that goes with it, by key and as it is stored."""
+
+    key: str
+    data: bytes
+    blobs: Mapping[str, bytes]
+    signatures: Mapping[str, bytes]
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(map(len, self.blobs.values()))
+
+    def write(self, store: Store, present: frozenset[str] = frozenset()) -> None:
+        """``present`` are the blobs that the store is known to have."""
+        needs = {**self.blobs, **self.signatures}
+        # The record last: a reader must never see one whose blobs or signature are missing.
+        for key, data in needs.items():
+            if key not in present:
+                store.put(key, data)
+        store.put(self.key, self.data)
+        self.secure(store)
+
+    def secure(self, store: Store) -> None:
+        """A collection that began before the record was there may take its blobs. It spares those touched since."""
+        for key, data in {**self.blobs, **self.signatures}.items():
+            if not touch(store, key):
+                store.put(key, data)

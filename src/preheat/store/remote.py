@@ -1,0 +1,167 @@
+"""The one door to a remote store: every request has a deadline, and a failure is followed by a rest."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from preheat import counters
+from preheat.counters import Cause
+from preheat.errors import Damaged, PreheatError, RemoteFault
+from preheat.store import deadline
+from preheat.store.base import Store, touch
+from preheat.store.uploads import Uploads
+
+T = TypeVar("T")
+FIRST_REST_SECONDS = 60.0
+LONGEST_REST_SECONDS = 600.0
+_MAX_LIES = 3
+# These say that the server is out of order. The others may be about one kind of request, such as writing.
+_OUTAGES = (Cause.REFUSED, Cause.TIMEOUT, Cause.LYING)
+
+
+class Rest:
+    """The time after a failure in which nothing is asked. It doubles with each failure in a row."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._fault: RemoteFault | None = None
+        self._until = self._length = 0.0
+
+    @property
+    def fault(self) -> RemoteFault | None:
+        return self._fault if self._clock() < self._until else None
+
+    def begin(self, fault: RemoteFault) -> None:
+        if self.fault is None:
+            self._length = min(2 * self._length or FIRST_REST_SECONDS, LONGEST_REST_SECONDS)
+        self._fault, self._until = fault, self._clock() + self._length
+
+    def end(self) -> None:
+        self._fault, self._length = None, 0.0
+
+
+def as_fault(error: Exception, seconds: float) -> RemoteFault:
+    """Clients and servers may quote a password in their messages, so none is passed on."""
+    if isinstance(error, RemoteFault):
+        return error
+    if isinstance(error, TimeoutError):
+        return RemoteFault(Cause.TIMEOUT, f"did not answer within {seconds:g} s (the setting `timeout`)")
+    if isinstance(error, Damaged):
+        return RemoteFault(Cause.LYING, f"sent damaged data: {error}")
+    if isinstance(error, PreheatError):
+        return RemoteFault(Cause.ERROR, f"cannot be used: {error}")
+    detail = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
+    if isinstance(error, PermissionError):
+        return RemoteFault(Cause.CREDENTIALS, f"refused access: {detail}")
+    if isinstance(error, ConnectionError):
+        return RemoteFault(Cause.REFUSED, f"cannot be reached: {detail}")
+    return RemoteFault(Cause.ERROR, f"failed: {detail}")
+
+
+class Remote:
+    """``connect`` makes the client, without using the network. ``on_fault`` hears of each failure, on any thread."""
+
+    def __init__(
+        self,
+        connect: Callable[[], Store],
+        timeout: float,
+        readonly: bool = False,
+        on_fault: Callable[[RemoteFault], None] = lambda fault: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.timeout = timeout
+        self.readonly = readonly
+        self.contacted = False
+        self.lies = 0
+        self.reading, self.writing, self.leasing = Rest(clock), Rest(clock), Rest(clock)
+        self.uploads = Uploads(self)
+        self._connect = connect
+        self._store: Store | None = None
+        self._on_fault = on_fault
+        self._lost_to_lies = 0.0
+        _remotes.add(self)
+
+    def store(self) -> Store:
+        if self._store is None:
+            self._store = self._connect()
+        return self._store
+
+    def accepts_writes(self) -> bool:
+        """Whether others can be expected to find what this process publishes."""
+        return not self.readonly and not any(rest.fault for rest in (self.reading, self.writing, self.leasing))
+
+    def report(self, fault: RemoteFault) -> None:
+        counters.process.add_remote(failure=fault.cause)
+        self._on_fault(fault)
+
+    def begin(self) -> float:
+        """The time that several requests with one deadline count from. Importing the client is not held against it."""
+        if self.reading.fault is None:
+            # The first request meets the same error again, and reports it.
+            with contextlib.suppress(Exception):
+                self.store()
+        return time.monotonic()
+
+    def read(self, jobs: Sequence[Callable[[Store], T]], started: float | None = None) -> list[T | None]:
+        """The jobs' results, with None for each that met damaged data. A fault is reported before it is raised."""
+        started = self.begin() if started is None else started
+        results = self.request(jobs, self.reading, started=started)
+        if damage := next((it for it in results if isinstance(it, Damaged)), None):
+            # One damaged object must not close the store to us, nor may a store full of them hold us up.
+            self.lies += 1
+            self._lost_to_lies += time.monotonic() - started
+            fault = as_fault(damage, self.timeout)
+            if self.lies >= _MAX_LIES or self._lost_to_lies > self.timeout / 5:
+                self.reading.begin(fault)
+            self.report(fault)
+        return [None if isinstance(it, Damaged) else it for it in results]
+
+    def request(
+        self, jobs: Sequence[Callable[[Store], T]], rest: Rest, longer: float = 0.0, started: float | None = None
+    ) -> list[T | Damaged]:
+        if not jobs:
+            return []
+        if (fault := rest.fault) is not None:
+            raise RemoteFault(fault.cause, str(fault))
+        self.contacted = True
+        try:
+            store = self.store()
+            results = deadline.gather([functools.partial(job, store) for job in jobs], self.timeout + longer, started)
+        except Exception as error:
+            fault = as_fault(error, self.timeout)
+        else:
+            if rest.fault is None:
+                rest.end()
+            return results
+        for each in (self.reading, self.writing, self.leasing) if fault.cause in _OUTAGES else (rest,):
+            each.begin(fault)
+        self.report(fault)
+        raise fault
+
+    def mark_used(self, key: str) -> None:
+        """So that a shared folder, too, is collected least recently used first."""
+        if not self.readonly and hasattr(self._store, "touch"):
+            deadline.start(functools.partial(touch, self.store(), key))
+
+    def _start_afresh(self) -> None:
+        """The parent's connections, threads and uploads stay the parent's."""
+        self._store = None
+        self.uploads = Uploads(self)
+
+
+_remotes: weakref.WeakSet[Remote] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for remote in _remotes:
+        remote._start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

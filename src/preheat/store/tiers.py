@@ -1,0 +1,243 @@
+"""The local store with a remote one behind it.
+
+A lookup key can name many records, of which a process wants one or two. So fetched records are only *offered*: they
+are listed from memory, and their blobs are read when asked for. One that is used is then *kept*: written to the local
+store, whole. No other process ever sees half of it. What the local store cannot take stays in memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from preheat import counters
+from preheat.counters import Cause
+from preheat.entry.records import Entry, Graph, Quarantine, Record, Tuning
+from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, StoreError
+from preheat.store.base import Item, Store, is_key
+from preheat.store.memory import MemoryStore
+from preheat.store.objects import Parcel, blob_key, digest_in, open_blob, open_record, whole_blob
+from preheat.store.remote import Remote
+from preheat.store.signing import Verifier, needs_signature, signature_keys
+
+_WITH_PROGRAMS: dict[str, type[Record]] = {Entry.kind: Entry, Graph.kind: Graph}
+
+
+class Overlay:
+    """The local store, and in front of it what this process holds in memory."""
+
+    def __init__(self, local: Store, readonly: bool) -> None:
+        self.local = local
+        self.readonly = readonly
+        self.memory = MemoryStore()
+
+    def get(self, key: str) -> bytes | None:
+        held = self.memory.get(key)
+        return self.local.get(key) if held is None else held
+
+    def put(self, key: str, data: bytes) -> None:
+        (self.memory if self.readonly else self.local).put(key, data)
+
+    def delete(self, key: str) -> None:
+        self.memory.delete(key)
+        if not self.readonly:
+            self.local.delete(key)
+
+    def list(self, group: str) -> list[str]:
+        return sorted({*self.local.list(group), *self.memory.list(group)})
+
+    def scan(self, kind: str = "") -> Iterator[Item]:
+        return iter({item.key: item for tier in (self.local, self.memory) for item in tier.scan(kind)}.values())
+
+
+class Offer(NamedTuple):
+    data: bytes
+    blobs: frozenset[str]
+    # Blobs that are read to see whether the record fits. Reading any other means that it does.
+    previews: frozenset[str]
+    # Where the records about its program are.
+    companions: tuple[str, ...]
+
+    @classmethod
+    def of(cls, key: str, data: bytes) -> Offer:
+        record = open_record(data, key, _WITH_PROGRAMS.get(key.partition("/")[0], Record))
+        previews = filter(None, (record.body, record.parts)) if isinstance(record, Entry) else ()
+        program = record.program if isinstance(record, Entry | Graph) else None
+        companions = tuple(f"{kind.kind}/{program}" for kind in (Quarantine, Tuning) if program)
+        blobs = frozenset(map(blob_key, record.blobs))
+        if not all(map(is_key, (*blobs, *(f"{group}/x" for group in companions)))):
+            raise Damaged(f"record {digest_in(key)[:12]} names a blob that cannot exist")
+        return cls(data, blobs, frozenset(map(blob_key, previews)), companions)
+
+
+class Tiers(Overlay):
+    def __init__(
+        self, local: Store, readonly: bool, remote: Remote, verifier: Verifier | None, written: Callable[[], None]
+    ) -> None:
+        super().__init__(local, readonly)
+        # The same objects, without reading through.
+        self.at_hand = Overlay(local, readonly)
+        self.memory = self.at_hand.memory
+        self._remote = remote
+        self._verifier = verifier
+        self._written = written
+        self._offers: dict[str, Offer] = {}
+        self._uncounted: set[str] = set()
+        self._rejected: set[str] = set()
+
+    def get(self, key: str) -> bytes | None:
+        if (stored := self.at_hand.get(key)) is not None:
+            return stored
+        for name, offer in self._offers.copy().items():
+            if key in offer.blobs:
+                # Only this blob: several offers may share it, and the one that is used will be kept.
+                self._download(name, [key] if key in offer.previews else sorted(offer.blobs))
+                return self.at_hand.get(key)
+        return None
+
+    def list(self, group: str) -> list[str]:
+        wanting = [name for name, offer in self._offers.copy().items() if group in offer.companions]
+        if wanting:
+            self._accept(wanting[0])
+        return self.at_hand.list(group)
+
+    def delete(self, key: str) -> None:
+        self._offers.pop(key, None)
+        super().delete(key)
+
+    def scan(self, kind: str = "") -> Iterator[Item]:
+        return (item for item in super().scan(kind) if item.key not in self._offers)
+
+    def keep(self, parcel: Parcel) -> None:
+        """Raises if the local store fails, but holds the parcel all the same."""
+        if self.readonly:
+            parcel.write(self.memory)
+            return
+        try:
+            present = frozenset(key for key in parcel.blobs if whole_blob(self.local, digest_in(key)) is not None)
+            parcel.write(self.local, present)
+        except (OSError, StoreError):
+            parcel.write(self.memory)
+            raise
+        for key in (parcel.key, *parcel.blobs, *parcel.signatures):
+            self.memory.delete(key)
+
+    def used(self, key: str) -> None:
+        if key in self._offers:
+            # Whoever reads its blobs next finds them gone, and takes that as a miss.
+            with contextlib.suppress(Gone):
+                self._accept(key)
+        if key in self._uncounted:
+            self._uncounted.discard(key)
+            counters.process.add_remote(hits=1)
+
+    def fetch(self, *groups: str) -> bool:
+        try:
+            return self._fetch(groups)
+        except RemoteFault:
+            return False
+
+    def _is_trusted(self, key: str) -> bool:
+        return self._verifier is None or self._verifier.trusts(self.at_hand, key)
+
+    def _fetch(self, groups: Sequence[str]) -> bool:
+        started = self._remote.begin()
+        listings = self._remote.read([functools.partial(_list, group) for group in groups], started)
+        known = {key for group in groups for key in self.at_hand.list(group)}
+        listed = [key for listing in listings for key in listing or () if key not in self._rejected]
+        # A record that is here without a trusted signature may have one there.
+        wanted = [key for key in listed if key not in known or not self._is_trusted(key)]
+        parcels = self._remote.read([functools.partial(self._read_record, key) for key in wanted], started)
+        news = False
+        for parcel in filter(None, parcels):
+            parcel.write(self.memory)
+            trusted = self._is_trusted(parcel.key)
+            news = news or trusted or parcel.key not in known
+            if trusted:
+                with contextlib.suppress(NewerFormat, Gone):
+                    offer = self._offers[parcel.key] = Offer.of(parcel.key, parcel.data)
+                    if not offer.blobs:
+                        self._accept(parcel.key)
+        return news
+
+    def _read_record(self, key: str, store: Store) -> Parcel | None:
+        if (data := store.get(key)) is None:
+            return None
+        try:
+            with contextlib.suppress(NewerFormat):
+                Offer.of(key, data)
+        except Damaged:
+            self._reject(key)
+            raise
+        signatures = {}
+        for name in self._verifier.signature_keys(key) if self._verifier and needs_signature(key) else ():
+            if self._verifier and self._verifier.accepts_record(key, signature := store.get(name) or b""):
+                signatures[name] = signature
+                break
+        return Parcel(key, data, {}, signatures)
+
+    def _reject(self, key: str) -> None:
+        """A record that is damaged or has lost a blob would cost every later start the same."""
+        self._rejected.add(key)
+        if not self._remote.readonly:
+            self._remote.uploads.remove(key)
+
+    def _withdraw(self, key: str, why: str) -> Gone:
+        self._offers.pop(key, None)
+        self.memory.delete(key)
+        return Gone(why)
+
+    def _download(self, record: str, keys: Sequence[str]) -> dict[str, bytes]:
+        held = {key: whole_blob(self.at_hand, digest_in(key)) for key in keys}
+        lacking = [key for key, stored in held.items() if stored is None]
+        lies = self._remote.lies
+        try:
+            arrived = self._remote.read([functools.partial(_read_blob, key) for key in lacking])
+        except RemoteFault as fault:
+            raise self._withdraw(record, f"the remote store {fault}") from None
+        for key, stored in zip(lacking, arrived, strict=True):
+            if stored is not None:
+                self.memory.put(key, stored)
+                held[key] = stored
+        if None in arrived:
+            self._reject(record)
+            gone = self._withdraw(record, "the remote store has lost a part of it")
+            if self._remote.lies == lies:
+                self._remote.report(RemoteFault(Cause.INCOMPLETE, "has lost a part of a record"))
+            raise gone
+        return {key: stored for key, stored in held.items() if stored is not None}
+
+    def _accept(self, key: str) -> None:
+        if (offer := self._offers.get(key)) is None:
+            return
+        blobs = self._download(key, sorted(offer.blobs))
+        try:
+            # Without its quarantine record, a program that is known to be wrong would be run.
+            if offer.companions:
+                self._fetch(offer.companions)
+        except RemoteFault as fault:
+            raise self._withdraw(key, f"the remote store {fault}") from None
+        signatures = {name: self.memory.get(name) or b"" for name in signature_keys(self.memory, key)}
+        # A local store that cannot be written is reported when something is compiled. This hit loses nothing by it.
+        with contextlib.suppress(OSError, StoreError):
+            self.keep(Parcel(key, offer.data, blobs, signatures))
+        self._offers.pop(key, None)
+        if offer.companions:
+            self._uncounted.add(key)
+            self._remote.mark_used(key)
+        self._written()
+
+
+def _list(group: str, store: Store) -> list[str]:
+    keys = store.list(group)
+    if not all(is_key(key) and key.startswith(f"{group}/") for key in keys):
+        raise Damaged("a listing holds keys that were not asked for")
+    return keys
+
+
+def _read_blob(key: str, store: Store) -> bytes | None:
+    if (stored := store.get(key)) is not None:
+        open_blob(stored, digest_in(key))
+    return stored
