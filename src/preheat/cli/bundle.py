@@ -1,5 +1,114 @@
-from typing import Any
+"""``preheat export``, ``import`` and ``inspect``."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import dataclasses
+import os
+from collections.abc import Mapping, Sized
+from typing import TYPE_CHECKING, Any
+
+from preheat.cli import common
+
+if TYPE_CHECKING:
+    from preheat.bundle import Build
+
+_NOUNS = {
+    "entries": ("entry", "entries"),
+    "graphs": ("graph",),
+    "kernels": ("kernel",),
+    "autotune": ("autotuning result",),
+    "profiles": ("profile record",),
+    "trials": ("timing record",),
+    "quarantine": ("quarantine mark",),
+}
+_MAX_FRAMES_SHOWN = 8
+
+
+def _contents(keys: Mapping[str, Sized]) -> str:
+    kinds = [kind for kind in dict.fromkeys([*_NOUNS, *keys]) if kind in keys]
+    counts = (common.count_text(len(keys[kind]), *_NOUNS.get(kind, (f"{kind} artifact",))) for kind in kinds)
+    return common.printable(", ".join(counts)) or "nothing"
+
+
+def export(args: argparse.Namespace) -> None:
+    """Write the store, or what some jobs used of it, to one file
+
+    If FILE is a bundle already, it keeps what it holds.
+    """
+    from preheat.runtime import exporting
+
+    keys = exporting.export(args.file, jobs=args.jobs, targets=args.targets, kinds=args.kinds, replace=args.replace)
+    if args.json:
+        common.print_json(keys)
+    else:
+        print(f"{args.file} holds {_contents(keys)} ({common.size_text(os.path.getsize(args.file))})")
+
+
+def import_(args: argparse.Namespace) -> None:
+    """Add bundles to the store: all of them, or nothing"""
+    from preheat.runtime import importing
+
+    keys = importing.load_all(args.files, args.mega_cache, for_this_process=False)
+    if args.json:
+        common.print_json(keys)
+    else:
+        print(f"Imported {_contents(keys)}")
+
+
+def _row(build: Build) -> tuple[str, ...]:
+    variants = collections.Counter(build.frames)
+    frames = [name + f" ({count} variants)" * (count > 1) for name, count in variants.items()]
+    if len(frames) > _MAX_FRAMES_SHOWN:
+        frames[_MAX_FRAMES_SHOWN - 1 :] = [f"and {len(frames) - _MAX_FRAMES_SHOWN + 1} more"]
+    threads = "any number of threads" if build.threads is None else common.count_text(build.threads, "thread")
+    needs = [f"{build.gpu or build.target}, {threads}", f"torch {build.torch}", f"{build.python}, {build.system}"]
+    return "\n".join(needs), "\n".join(frames), "no" if build.problems else "yes"
+
+
+def inspect(args: argparse.Namespace) -> int:
+    """Check a bundle, and say what it holds and whether it will run on this machine
+
+    Nothing in it is run.
+    """
+    from preheat.runtime import importing
+
+    summary = importing.inspect(args.file)
+    if args.json:
+        common.print_json(dataclasses.asdict(summary))
+    else:
+        sizes = f"{common.size_text(summary.size)}, {common.size_text(summary.unpacked_size)} unpacked"
+        facts = [("holds", _contents(summary.keys)), ("size", sizes), ("jobs", ", ".join(summary.jobs) or "none")]
+        common.print_table(("", ""), [*facts, ("signed", f"by {summary.signed_by}" if summary.signed_by else "no")])
+        if summary.builds:
+            print()
+            common.print_table(("built for", "frames", "runs here"), map(_row, summary.builds))
+        verdict = "It will run on this machine." if summary.runs_here else "It will not run on this machine:"
+        print(common.printable("\n  ".join([f"\n{verdict}", *summary.problems])))
+    return int(args.require_runnable and not summary.runs_here)
 
 
 def add_commands(commands: Any) -> None:
-    pass
+    parser = common.add_command(commands, "export", export, (*common.STORE_SETTINGS, "signing_key", "trusted_keys"))
+    parser.add_argument("file", metavar="FILE")
+    for flag, about in {
+        "job": "only what this job has used, and its profiles",
+        "target": "only code for this target, such as x86-64-v3",
+        "kind": "only this kind of artifact, such as profiles",
+    }.items():
+        options: dict[str, Any] = {"dest": f"{flag}s", "metavar": "NAME", "action": "append", "default": []}
+        parser.add_argument(f"--{flag}", help=f"{about}; may be repeated", **options)
+    parser.add_argument("--replace", action="store_true", help="drop what FILE holds")
+    common.add_json_flag(parser)
+
+    parser = common.add_command(commands, "import", import_, (*common.STORE_SETTINGS, "trusted_keys", "max_size"))
+    parser.add_argument("files", metavar="FILE", nargs="+")
+    about = "also accept torch's Mega-Cache files, which are pickles: loading one runs whatever it holds"
+    parser.add_argument("--mega-cache", action="store_true", help=about)
+    common.add_json_flag(parser)
+
+    parser = common.add_command(commands, "inspect", inspect, ("trusted_keys", "max_size"))
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--require-runnable", action="store_true", help="exit with 1 if it will not run here")
+    common.add_json_flag(parser)

@@ -46,9 +46,16 @@ def environment(args: argparse.Namespace) -> dict[str, str]:
 def run(args: argparse.Namespace) -> int:
     """Run an unmodified program, with torch.compile served from the store"""
     command = command_line(args)
-    # The program takes over this process, so its arguments, exit code and signals are simply its own.
-    os.execve(command[0], command, environment(args))
+    if not args.require_hits:
+        # The program takes over this process, so its arguments, exit code and signals are simply its own.
+        os.execve(command[0], command, environment(args))
+    from preheat.runtime import gate
+
+    return gate.run(command, environment(args))
 
 
 def add_commands(commands: Any) -> None:
-    add_program_arguments(add_command(commands, "run", run, settings.FIELDS))
+    parser = add_command(commands, "run", run, settings.FIELDS)
+    about = "exit with 1 if any frame misses, in the program or its children, or if none is served"
+    parser.add_argument("--require-hits", action="store_true", help=about)
+    add_program_arguments(parser)

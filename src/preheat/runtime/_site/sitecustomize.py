@@ -14,6 +14,10 @@ def _start() -> None:
         from preheat.runtime.install import install
 
         install()
+        if os.environ.get("_PREHEAT_TALLY"):
+            from preheat.runtime import tally
+
+            tally.start()
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if hidden is not None and hidden.loader is not None:
         module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(hidden)

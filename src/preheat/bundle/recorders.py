@@ -1,0 +1,71 @@
+"""Collects which records this process has written or used."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+from preheat.bundle.schema import Keys, Use, grouped, store_kind
+
+# The kind and name of each user's artifact that this process has met, which its store key does not show.
+artifact_names: dict[str, tuple[str, str]] = {}
+
+
+class Recorder:
+    """What was compiled, used, recorded or loaded while it was active, each thing once.
+
+    ``with Recorder() as recorder:`` collects from every thread for the time of the block, in which it is the one
+    that ``save()`` and ``to_bytes()`` use. Recorders further out go on collecting.
+    """
+
+    def __init__(self) -> None:
+        # Each change is one operation on a set, so there is no lock for a thread to wait on or a fork to copy.
+        self._seen: set[str] = set()
+        self._saved: set[str] = set()
+
+    def __enter__(self) -> Self:
+        active.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        active.remove(self)
+
+    def keys(self) -> Keys:
+        """The keys collected so far, by kind."""
+        return grouped(artifact_names.get(key) or (store_kind(key), key) for key in self._seen.copy())
+
+    def has_new(self) -> bool:
+        """Whether it holds anything that has been neither saved nor loaded."""
+        return not self._seen <= self._saved
+
+    def clear(self) -> None:
+        self._seen, self._saved = set(), set()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[set[str]]:
+        """What another thread adds in the meantime stays new."""
+        keys = self._seen.copy()
+        yield keys
+        self._saved |= keys
+
+
+active = [Recorder()]
+
+
+def recorder() -> Recorder:
+    """The recorder of the innermost ``with`` block, or else that of the whole process."""
+    return active[-1]
+
+
+def note(key: str) -> None:
+    if store_kind(key) != Use.kind:
+        for each in tuple(active):
+            each._seen.add(key)
+
+
+def note_loaded(keys: Iterable[str]) -> None:
+    kept = {key for key in keys if store_kind(key) != Use.kind}
+    for each in tuple(active):
+        each._saved |= kept
+        each._seen |= kept

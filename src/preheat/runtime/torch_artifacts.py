@@ -1,0 +1,89 @@
+"""``torch.compiler.save_cache_artifacts`` and ``load_cache_artifacts`` under ``install()``.
+
+What is saved is a Mega-Cache file that plain torch loads, with a bundle inside it that plain torch passes over.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from preheat import settings
+from preheat.bundle import container, megacache
+from preheat.bundle.errors import BundleError
+from preheat.bundle.megacache import MegaCache
+from preheat.bundle.schema import Keys
+from preheat.errors import PreheatError
+from preheat.notices import warn_once
+from preheat.runtime import exporting, importing
+
+_TORCH_KINDS = ("inductor", "autotune", "aot_autograd", "pgo", "precompile")
+
+# torch saves only what it has used, and beside direct hits it uses nothing.
+loaded = MegaCache()
+
+
+@functools.cache
+def _info_class() -> Any:
+    """torch fills these properties in as Dynamo and Inductor are imported, which on a warm start they are not."""
+    info: Any = sys.modules["torch.compiler"].CacheInfo
+    for kind in _TORCH_KINDS:
+        setattr(info, f"{kind}_artifacts", property(lambda self, kind=kind: self.artifacts[kind]))  # type: ignore[misc]
+    return info
+
+
+def _info(torch_keys: Mapping[str, list[str]], own_keys: Mapping[str, list[str]]) -> Any:
+    info = _info_class()()
+    info.artifacts.update(torch_keys)
+    info.artifacts.update({f"preheat.{kind}": keys for kind, keys in own_keys.items()})
+    return info
+
+
+def save(stock: Callable[[], Any]) -> Any:
+    if settings.current().disable:
+        return stock()
+    cache = MegaCache()
+    own_keys: Keys = {}
+    cache.update(loaded)
+    # Without Dynamo torch has compiled nothing, and asking would import it.
+    if "torch._dynamo" in sys.modules and (saved := stock()) is not None:
+        try:
+            cache.update(megacache.decode(saved[0]))
+        except BundleError as error:
+            warn_once("artifacts", f"save_cache_artifacts() holds torch's artifacts alone: {error}")
+            return saved
+    try:
+        data, own_keys = exporting.to_bytes()
+        cache.bundle = data if own_keys else b""
+    except (OSError, PreheatError) as error:
+        warn_once("artifacts", f"save_cache_artifacts() holds torch's artifacts alone: {error}")
+    if not cache.artifacts and not cache.bundle:
+        return None
+    return megacache.encode(cache), _info(cache.keys(), own_keys)
+
+
+def load(data: bytes, stock: Callable[[bytes], Any]) -> Any:
+    """As torch's, it gives None for bytes that cannot be used."""
+    if settings.current().disable:
+        return stock(data)
+    own_keys, torch_keys = {}, {}
+    only_signed = bool(settings.current().trusted_keys)
+    try:
+        cache = MegaCache(bundle=data) if data[: len(container.MAGIC)] == container.MAGIC else megacache.decode(data)
+    except (BundleError, TypeError) as error:
+        warn_once("artifacts", f"load_cache_artifacts() loaded nothing: {error}")
+        return None
+    if cache.bundle:
+        try:
+            own_keys = importing.load(cache.bundle)
+        except (OSError, PreheatError) as error:
+            warn_once("artifacts", f"load_cache_artifacts() loaded none of preheat's artifacts: {error}")
+    elif only_signed:
+        warn_once("artifacts", "load_cache_artifacts() loaded nothing: it is not signed, and trusted_keys is set")
+    # No signature covers torch's part.
+    if cache.artifacts and not only_signed and (info := stock(megacache.encode(MegaCache(cache.artifacts)))):
+        loaded.update(cache)
+        torch_keys = info.artifacts
+    return _info(torch_keys, own_keys) if torch_keys or own_keys else None
