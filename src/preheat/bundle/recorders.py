@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from preheat.bundle.schema import Keys, Use, grouped, store_kind
+from preheat.bundle.schema import PROFILES, Keys, Use, grouped, store_kind
 
 # The kind and name of each user's artifact that this process has met, which its store key does not show.
 artifact_names: dict[str, tuple[str, str]] = {}
@@ -23,6 +23,11 @@ class Recorder:
         # Each change is one operation on a set, so there is no lock for a thread to wait on or a fork to copy.
         self._seen: set[str] = set()
         self._saved: set[str] = set()
+        # By lookup key. A profile's record is replaced every so often, for as long as the process runs.
+        self._profiles: dict[str, str] = {}
+
+    def _all(self) -> set[str]:
+        return self._seen.union(self._profiles.copy().values())
 
     def __enter__(self) -> Self:
         active.append(self)
@@ -33,21 +38,21 @@ class Recorder:
 
     def keys(self) -> Keys:
         """The keys collected so far, by kind."""
-        return grouped(artifact_names.get(key) or (store_kind(key), key) for key in self._seen.copy())
+        return grouped(artifact_names.get(key) or (store_kind(key), key) for key in self._all())
 
     def has_new(self) -> bool:
-        """Whether it holds anything that has been neither saved nor loaded."""
+        """Whether it holds anything neither saved nor loaded. Profiles do not count: any call changes them."""
         return not self._seen <= self._saved
 
     def clear(self) -> None:
-        self._seen, self._saved = set(), set()
+        self._seen, self._saved, self._profiles = set(), set(), {}
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[set[str]]:
         """What another thread adds in the meantime stays new."""
-        keys = self._seen.copy()
+        keys = self._all()
         yield keys
-        self._saved |= keys
+        self._saved |= keys & self._seen
 
 
 active = [Recorder()]
@@ -59,8 +64,10 @@ def recorder() -> Recorder:
 
 
 def note(key: str) -> None:
-    if store_kind(key) != Use.kind:
-        for each in tuple(active):
+    for each in tuple(active):
+        if store_kind(key) == PROFILES:
+            each._profiles[key.rpartition("/")[0]] = key
+        elif store_kind(key) != Use.kind:
             each._seen.add(key)
 
 

@@ -15,6 +15,8 @@ from preheat.store.objects import open_record
 # Keys by artifact kind: the store's keys for a built-in kind, and the user's own for a registered one.
 Keys = dict[str, list[str]]
 
+PROFILES = "profiles"
+
 
 class Artifact(Record, frozen=True, kw_only=True):
     """Something of a kind that a user registered, as its only blob. The lookup key is a digest of the kind's name."""

@@ -24,6 +24,7 @@ _NOUNS = {
     "quarantine": ("quarantine mark",),
 }
 _MAX_FRAMES_SHOWN = 8
+_WIDEST_NAME = 36
 
 
 def _contents(keys: Mapping[str, Sized]) -> str:
@@ -33,10 +34,7 @@ def _contents(keys: Mapping[str, Sized]) -> str:
 
 
 def export(args: argparse.Namespace) -> None:
-    """Write the store, or what some jobs used of it, to one file
-
-    If FILE is a bundle already, it keeps what it holds.
-    """
+    """Write the store, or what some jobs used of it, to one file, which keeps what it holds already"""
     from preheat.runtime import exporting
 
     keys = exporting.export(args.file, jobs=args.jobs, targets=args.targets, kinds=args.kinds, replace=args.replace)
@@ -55,23 +53,26 @@ def import_(args: argparse.Namespace) -> None:
         common.print_json(keys)
     else:
         print(f"Imported {_contents(keys)}")
+        if any(kind.startswith("torch.") for kind in keys):
+            print("torch's artifacts are in its own cache folder. Their graphs serve plain torch.compile, not preheat.")
+
+
+def _brief(name: str) -> str:
+    return name if len(name) <= _WIDEST_NAME else ".".join(name.split(".")[-2:])
 
 
 def _row(build: Build) -> tuple[str, ...]:
     variants = collections.Counter(build.frames)
-    frames = [name + f" ({count} variants)" * (count > 1) for name, count in variants.items()]
+    frames = [_brief(name) + f" ({count} variants)" * (count > 1) for name, count in variants.items()]
     if len(frames) > _MAX_FRAMES_SHOWN:
         frames[_MAX_FRAMES_SHOWN - 1 :] = [f"and {len(frames) - _MAX_FRAMES_SHOWN + 1} more"]
     threads = "any number of threads" if build.threads is None else common.count_text(build.threads, "thread")
-    needs = [f"{build.gpu or build.target}, {threads}", f"torch {build.torch}", f"{build.python}, {build.system}"]
+    needs = [f"{build.gpu or build.target}, {threads}", f"torch {build.torch}", build.python, build.system]
     return "\n".join(needs), "\n".join(frames), "no" if build.problems else "yes"
 
 
 def inspect(args: argparse.Namespace) -> int:
-    """Check a bundle, and say what it holds and whether it will run on this machine
-
-    Nothing in it is run.
-    """
+    """Check a bundle without running it, and say what it holds and whether it will run here"""
     from preheat.runtime import importing
 
     summary = importing.inspect(args.file)

@@ -14,8 +14,8 @@ from preheat.bundle.container import Reader
 from preheat.bundle.errors import BundleError
 from preheat.bundle.packing import Packing
 from preheat.bundle.recorders import Recorder
-from preheat.bundle.schema import Keys, keys_of, store_kind
-from preheat.bundle.selection import PROFILES, Selection
+from preheat.bundle.schema import PROFILES, Keys, keys_of, store_kind
+from preheat.bundle.selection import Selection
 from preheat.bundle.unpacking import Checked
 from preheat.notices import warn_once
 from preheat.runtime import jobs as this_job

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from preheat.bundle import recorders
-from preheat.bundle.schema import Use, store_kind
+from preheat.bundle.schema import PROFILES, Use, store_kind
 from preheat.entry import records
 from preheat.entry.digest import of_content, of_inputs
 from preheat.errors import StoreError
@@ -14,7 +14,7 @@ from preheat.store import activity
 from preheat.store.base import touch
 
 # An export finds these from the entries that they belong to, or by the job's name.
-_FOUND_OTHERWISE = ("kernels", "autotune", "quarantine", "profiles", Use.kind)
+_FOUND_OTHERWISE = ("kernels", "autotune", "quarantine", PROFILES, Use.kind)
 
 
 def note_use(key: str) -> None:
