@@ -8,12 +8,13 @@ import platform
 import shutil
 import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import preheat
 from preheat import settings
 from preheat.cli import common
-from preheat.errors import StoreError
+from preheat.errors import SigningError, StoreError
 
 
 class Finding(NamedTuple):
@@ -69,8 +70,62 @@ def _store(has_torch: bool) -> Iterator[Finding]:
         yield Finding("note" if unusable else "ok", "entries", "; ".join([text, *dict.fromkeys(unusable)]))
 
 
+def _remote() -> Finding:
+    from preheat.cli.remote import open_remote
+    from preheat.store import address
+    from preheat.store.directory import is_writable
+
+    wanted = settings.current()
+    try:
+        store, name = open_remote(patient=False)
+        store.list("entries/doctor")
+    except StoreError as error:
+        return Finding("problem", "remote", str(error).removeprefix("the remote store "))
+    folder = address.folder_of(wanted.remote or "")
+    readonly = wanted.readonly or wanted.remote_readonly or (folder is not None and not is_writable(Path(folder)))
+    if folder is not None and not os.path.isdir(folder):
+        return Finding("problem" if readonly else "note", "remote", f"{name} does not exist")
+    return Finding("ok", "remote", f"{name} answers" + ("; nothing is written to it" if readonly else ""))
+
+
+def _keys() -> Iterator[Finding]:
+    from preheat.entry.records import Entry
+    from preheat.runtime import stores
+    from preheat.store import Signer, Verifier
+
+    wanted, signer = settings.current(), None
+    try:
+        if wanted.signing_key:
+            signer = Signer.load(wanted.signing_key)
+            exposed = wanted.signing_key.stat().st_mode & 0o044
+            text = signer.public_key + (f"; other users can read {wanted.signing_key}" if exposed else "")
+            yield Finding("note" if exposed else "ok", "signing", text)
+    except SigningError as error:
+        yield Finding("problem", "signing", str(error))
+    if not wanted.trusted_keys:
+        return
+    try:
+        verifier, store = Verifier(wanted.trusted_keys), stores.local()
+        unsigned = sum(not verifier.trusts(store, item.key) for item in store.scan(Entry.kind))
+    except (SigningError, StoreError, OSError) as error:
+        yield Finding("problem", "trust", str(error))
+        return
+    yield Finding("ok", "trust", f"only code signed by {' or '.join(verifier.public_keys)} is loaded")
+    if unsigned:
+        yield Finding("note", "trust", f"no trusted key has signed {common.count_text(unsigned, 'entry', 'entries')}")
+    if signer is not None and signer.public_key not in verifier.public_keys:
+        yield Finding("note", "trust", "the signing key is not a trusted one, so what is built here will not be loaded")
+
+
+def _shown(name: str, value: object) -> str:
+    from preheat.store import address
+
+    text = settings.as_text(value)
+    return address.shown(text) if name == "remote" else "(a private key)" if "PRIVATE KEY" in text else text
+
+
 def doctor(args: argparse.Namespace) -> int:
-    """Check the set-up: torch, the compiler, the store and the settings"""
+    """Check the set-up: torch, the compiler, the stores, the keys and the settings"""
     torch = _torch()
     findings = [
         Finding("ok", "preheat", f"{preheat.__version__} on Python {platform.python_version()}"),
@@ -78,8 +133,13 @@ def doctor(args: argparse.Namespace) -> int:
         _compiler(),
     ]
     findings += _store(has_torch="cannot be imported" not in torch.text)
+    findings += [_remote()] if settings.current().remote else []
+    findings += _keys()
     chosen = {name: (value, source) for source, layer in settings.layers().items() for name, value in layer.items()}
-    findings += [Finding("ok", "setting", f"{name} = {value} ({source})") for name, (value, source) in chosen.items()]
+    findings += [
+        Finding("ok", "setting", f"{name} = {_shown(name, value)} ({source})")
+        for name, (value, source) in chosen.items()
+    ]
     known = set(map(settings.variable, settings.FIELDS))
     strays = [name for name in os.environ if name.startswith("PREHEAT_") and name not in known]
     findings += [Finding("note", "setting", f"{name} is set, but is no setting") for name in strays]
@@ -91,4 +151,5 @@ def doctor(args: argparse.Namespace) -> int:
 
 
 def add_commands(commands: Any) -> None:
-    common.add_json_flag(common.add_command(commands, "doctor", doctor))
+    flags = (*common.STORE_SETTINGS, "remote", "timeout", "trusted_keys", "signing_key")
+    common.add_json_flag(common.add_command(commands, "doctor", doctor, flags))

@@ -1,5 +1,178 @@
-from typing import Any
+"""``preheat push``, ``pull``, ``gc`` and ``keygen``."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from preheat import settings
+from preheat.cli import common
+from preheat.errors import RemoteFault, SettingsError, SigningError, StoreError
+
+if TYPE_CHECKING:
+    from preheat.store.base import Store
+    from preheat.store.transfer import Copied
+
+# The default timeout is for a program that has better things to do than wait.
+_PATIENT_SECONDS = 10.0
+_REMOTE_SETTINGS = (*common.STORE_SETTINGS, "remote", "timeout")
+
+
+def open_remote(patient: bool = True) -> tuple[Store, str]:
+    """The remote store, and its name without credentials."""
+    from preheat.store import address
+    from preheat.store.remote import as_fault
+    from preheat.store.transfer import Bounded
+
+    wanted = settings.current()
+    if wanted.remote is None:
+        raise SettingsError("there is no remote store: give --remote, or set PREHEAT_REMOTE")
+    is_set = any("timeout" in layer for layer in settings.layers().values())
+    timeout = _PATIENT_SECONDS if patient and not is_set else wanted.timeout
+    name = address.shown(wanted.remote)
+    try:
+        store = address.open_for(wanted, wanted.remote, timeout)
+    except (StoreError, OSError) as error:
+        fault = as_fault(error, timeout)
+        raise RemoteFault(fault.cause, f"the remote store {name} {fault}") from None
+    return Bounded(store, f"the remote store {name}", timeout), name
+
+
+@contextlib.contextmanager
+def _progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal. In a log, a line for each tenth of a long job."""
+    if not sys.stderr.isatty():
+
+        def line(done: int, total: int) -> None:
+            if total >= 100 and done * 10 // total > (done - 1) * 10 // total:
+                print(f"{title}: {done} of {total} records", file=sys.stderr, flush=True)
+
+        yield line
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _conclude(args: argparse.Namespace, result: Copied, verb: str, place: str) -> int:
+    left = {
+        "were there already": result.present,
+        "left behind as damaged": result.damaged,
+        "left behind as not signed by a trusted key": result.untrusted,
+        "left behind as from a later release": result.newer,
+    }
+    if args.json:
+        common.print_json(dataclasses.asdict(result))
+    else:
+        done = f"{verb} {common.count_text(result.copied, 'record')} ({common.size_text(result.copied_bytes)}) {place}"
+        print("; ".join([done, *(f"{count} {why}" for why, count in left.items() if count)]))
+    return int(bool(result.damaged or result.untrusted))
+
+
+def _require_writable(path: Path) -> None:
+    from preheat.store.directory import is_writable
+
+    if settings.current().readonly or not is_writable(path):
+        raise StoreError(f"the store at {path.parent} is read-only")
+
+
+def push(args: argparse.Namespace) -> int:
+    """Copy the local store to the remote one
+
+    With --signing-key, all that is in the local store is signed, whoever built it.
+    """
+    from preheat.runtime import stores
+    from preheat.store import Signer, copy
+
+    wanted = settings.current()
+    if wanted.readonly or wanted.remote_readonly:
+        raise SettingsError(f"cannot push: {'readonly' if wanted.readonly else 'remote_readonly'} is set")
+    signer = Signer.load(wanted.signing_key) if wanted.signing_key else None
+    remote, name = open_remote()
+    if not stores.local().root.is_dir():
+        raise StoreError(f"there is no store at {stores.folder()} to push")
+    with _progress("Pushing") as progress:
+        result = copy(stores.local(), remote, signer=signer, progress=progress)
+    return _conclude(args, result, "Pushed", f"to {name}")
+
+
+def pull(args: argparse.Namespace) -> int:
+    """Copy the remote store to the local one"""
+    from preheat.runtime import stores
+    from preheat.store import Verifier, address, copy
+
+    wanted, local = settings.current(), stores.local()
+    verifier = Verifier(wanted.trusted_keys) if wanted.trusted_keys else None
+    remote, name = open_remote()
+    if (folder := address.folder_of(wanted.remote or "")) is not None and not os.path.isdir(folder):
+        raise StoreError(f"there is no store at {name} to pull")
+    _require_writable(local.root)
+    with _progress("Pulling") as progress:
+        result = copy(remote, local, verifier=verifier, progress=progress)
+    if (size := local.estimated_size() or 0) > wanted.max_size:
+        print(f"preheat: at {common.size_text(size)} the store is past max_size, and will evict", file=sys.stderr)
+    return _conclude(args, result, "Pulled", f"from {name}")
+
+
+def gc(args: argparse.Namespace) -> None:
+    """Evict from the store, least recently used first"""
+    from preheat.runtime import stores
+    from preheat.store import gc as collect
+
+    store = stores.local()
+    if not args.dry_run:
+        _require_writable(store.root)
+    result = collect(store, settings.current().max_size, args.max_age, args.dry_run)
+    if args.json:
+        common.print_json(dataclasses.asdict(result))
+        return
+    orphans = f" and {common.count_text(result.orphans, 'orphan')}" if result.orphans else ""
+    print(
+        f"{'Would remove' if args.dry_run else 'Removed'} {common.count_text(result.records, 'record')}{orphans} "
+        f"({common.size_text(result.freed_bytes)}), leaving {common.size_text(result.remaining_bytes)} "
+        f"in {store.folder}"
+    )
+
+
+def keygen(args: argparse.Namespace) -> None:
+    """Make a key pair for signing: FILE is private, and FILE.pub public"""
+    from preheat.store import Signer
+
+    private, public = Path(args.file), Path(f"{args.file}.pub")
+    if taken := next(filter(os.path.lexists, (private, public)), None):
+        raise SigningError(f"{taken} exists, and a key is never replaced; name another file")
+    signer = Signer.generate()
+    signer.save(private)
+    public.write_text(f"{signer.public_key}\n")
+    print(f"Private key in {private}. Keep it secret, and use it where you build:")
+    print(f"  PREHEAT_SIGNING_KEY={private}")
+    print(f"Public key in {public}. Use it where you serve:")
+    print(f"  PREHEAT_TRUSTED_KEYS={signer.public_key}")
+
+
+def _age(text: str) -> float:
+    try:
+        return settings.parse_seconds(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a time such as 12h or 30d, got {text!r}") from None
 
 
 def add_commands(commands: Any) -> None:
-    pass
+    common.add_json_flag(common.add_command(commands, "push", push, (*_REMOTE_SETTINGS, "signing_key")))
+    common.add_json_flag(common.add_command(commands, "pull", pull, (*_REMOTE_SETTINGS, "trusted_keys")))
+    parser = common.add_command(commands, "gc", gc, (*common.STORE_SETTINGS, "max_size"))
+    parser.add_argument("--max-age", type=_age, metavar="TIME", help="also evict what was not used for this long: 30d")
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be removed")
+    common.add_json_flag(parser)
+    parser = common.add_command(commands, "keygen", keygen, ())
+    parser.add_argument("file", nargs="?", default="preheat.key", metavar="FILE", help="(default: preheat.key)")

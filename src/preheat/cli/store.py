@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import time
 from typing import Any
 
 from preheat import settings
 from preheat.cli import common
 
-# A temporary file older than this belongs to no write in progress.
-_ABANDONED_SECONDS = 600
 _WIDEST_NAME = 36
 
 
@@ -21,9 +18,12 @@ def ls(args: argparse.Namespace) -> None:
     from preheat.entry.records import Entry, Quarantine
     from preheat.runtime import stores
     from preheat.store.cache import Cache, blob_key, digest_in
+    from preheat.store.signing import Verifier, signature_keys
 
     cache = Cache(stores.local(), readonly=True)
     sizes = {item.key: item.size for item in cache.store.scan()}
+    trusted_keys = settings.current().trusted_keys
+    verifier = Verifier(trusted_keys) if trusted_keys else None
     quarantined = {key.split("/")[1] for key, _ in cache.every(Quarantine)}
     listed = [
         {
@@ -31,9 +31,12 @@ def ls(args: argparse.Namespace) -> None:
             "name": entry.name,
             "state": "quarantined"
             if entry.program in quarantined
+            else "untrusted"
+            if verifier and not verifier.trusts(cache.store, key)
             else "graph"
             if entry.program
             else f"{entry.action} (no graph)",
+            "signatures": len(signature_keys(cache.store, key)),
             "inputs": entry.inputs,
             "target": msgspec.structs.asdict(entry.target),
             "bytes": sum(sizes.get(name, 0) for name in (key, *map(blob_key, entry.blobs))),
@@ -73,6 +76,7 @@ def verify(args: argparse.Namespace) -> int:
     With --readonly, nothing is removed, and the exit code is 1 if there is damage.
     """
     from preheat.runtime import stores
+    from preheat.store.eviction import sweep
     from preheat.store.verify import verify as find_damage
 
     store = stores.local()
@@ -82,16 +86,15 @@ def verify(args: argparse.Namespace) -> int:
         print(f"{'damaged' if keep else 'removed'}: {key[:60]}: {damage}")
         if not keep:
             store.delete(key)
-    for file in [] if keep else store.leftovers():
-        if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
-            file.unlink(missing_ok=True)
+    if not keep:
+        sweep(store)
     newer = f", {findings.newer} from a later release left alone" if findings.newer else ""
     print(f"{common.count_text(findings.checked, 'object')} checked, {len(findings.damaged)} damaged{newer}")
     return int(keep and bool(findings.damaged))
 
 
 def add_commands(commands: Any) -> None:
-    parser = common.add_command(commands, "ls", ls)
+    parser = common.add_command(commands, "ls", ls, (*common.STORE_SETTINGS, "trusted_keys"))
     parser.add_argument("-a", "--all", action="store_true", help="include frames that hold no graph")
     common.add_json_flag(parser)
     common.add_command(commands, "verify", verify, (*common.STORE_SETTINGS, "readonly"))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from preheat import settings
+from preheat.counters import Cause
 from preheat.entry.digest import of_inputs
 from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, SigningError, StoreError, Untrusted
 from preheat.notices import logger, warn_once
@@ -26,6 +27,7 @@ from preheat.store.memory import MemoryStore
 from preheat.store.signing import Signer, Verifier
 
 if TYPE_CHECKING:
+    from preheat.store.eviction import Trimmer
     from preheat.store.remote import Remote
 
 # Called by flush() before it waits for uploads: with True, or with False when the process is exiting.
@@ -50,6 +52,7 @@ _opened: _Opened | None = None
 _replacement: _Replacement | None = None
 # Every remote so far, since one that the settings no longer name may have uploads under way.
 _remotes: list[Remote] = []
+_trimmers: dict[Path, Trimmer] = {}
 _exit_hook_pid = 0
 
 
@@ -107,17 +110,29 @@ def _open_remote(wanted: Settings) -> Remote | None:
     given = _replacement and _replacement.remote
     if given is None and (_replacement is not None or wanted.remote is None):
         return None
-    from preheat.store import address
+    from preheat.store import address, deadline
     from preheat.store.remote import Remote
 
-    # Resolved now, since the program may change its working folder.
-    place = address.folder_of(wanted.remote) if wanted.remote and ":" not in wanted.remote else None
-    place = place or wanted.remote or ""
+    place = wanted.remote or ""
     name = "the remote store" + (f" {address.shown(place)}" if given is None else "")
+    # Now, since the program may change its working folder before the first miss.
+    place = place if ":" in place else address.folder_of(place) or ""
+
+    def open_folder() -> Store:
+        store = address.open_for(wanted, place, wanted.timeout)
+        assert isinstance(store, DirectoryStore)
+        remote.readonly = remote.readonly or not is_writable(store.root)
+        if remote.readonly and not store.folder.is_dir():
+            raise RemoteFault(Cause.REFUSED, "does not exist")
+        return store
 
     def connect() -> Store:
-        trusted = wanted.trust_dir or bool(wanted.trusted_keys)
-        return address.open_store(place, wanted.timeout, trusted, remote.readonly) if given is None else given
+        if given is not None:
+            return given
+        if address.folder_of(place) is None:
+            return address.open_for(wanted, place, wanted.timeout)
+        # A mount can hang.
+        return deadline.within(open_folder, wanted.timeout)
 
     def on_fault(fault: RemoteFault) -> None:
         warn_once("remote", f"{name} {fault}; carrying on without it")
@@ -178,7 +193,10 @@ def write_event(event: journal.Event) -> None:
 
 
 def _trim() -> None:
-    pass
+    if (store := _writable_folder()) is not None:
+        from preheat.store.eviction import Trimmer
+
+        _trimmers.setdefault(store.root, Trimmer(store)).check(settings.current().max_size)
 
 
 def _mark_used(key: str) -> None:
@@ -212,6 +230,8 @@ def _finish(explicit: bool) -> None:
         for save in tuple(before_flush):
             save(explicit)
     finally:
+        for trimmer in tuple(_trimmers.values()):
+            trimmer.wait()
         for remote in tuple(_remotes):
             if explicit:
                 remote.uploads.finish(insist=True)

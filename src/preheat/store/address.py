@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 from urllib.parse import unquote
 
 from preheat.errors import StoreError
+from preheat.settings import Settings
 from preheat.store.base import Store
 from preheat.store.directory import DirectoryStore
 
 REDIS_SCHEMES = ("redis", "rediss")
 CLOUD_SCHEMES = ("s3", "gs", "az")
+# The clients' own timeouts cover a whole transfer.
+_SECONDS_FOR_LARGE_OBJECTS = 120
 
 
 def scheme_of(address: str) -> str:
@@ -43,8 +47,30 @@ def open_store(
     reading does not put off the expiry of what is read.
     """
     address = os.fspath(address)
+    scheme = scheme_of(address)
     if (folder := folder_of(address)) is not None:
-        if "@" in address and ":" in address.partition("@")[0] and "://" not in address:
-            raise StoreError("the address looks like a URL without its start, such as redis://")
+        if "://" not in address and re.match(r"[^/]*(:\d+(/\d*)?$|:.*@)|(rediss?|s3|gs|az):", address):
+            raise StoreError("it looks like a URL without its start, such as redis://")
+        if os.path.exists(folder) and not os.path.isdir(folder):
+            raise StoreError("it is not a folder")
         return DirectoryStore(folder, trusted, shared=True)
-    raise StoreError(f"a remote store is a folder or a URL of {', '.join(REDIS_SCHEMES + CLOUD_SCHEMES)}")
+    if scheme not in REDIS_SCHEMES + CLOUD_SCHEMES:
+        raise StoreError(f"expected a folder, or a URL of {', '.join(REDIS_SCHEMES + CLOUD_SCHEMES)}")
+    try:
+        if scheme in REDIS_SCHEMES:
+            from preheat.store.redis import RedisStore
+
+            return RedisStore(address, timeout, readonly)
+        from preheat.store.cloud import CloudStore
+    except ImportError:
+        extra = "redis" if scheme in REDIS_SCHEMES else "cloud"
+        raise StoreError(f"its client is not installed: pip install 'preheat[{extra}]'") from None
+    return CloudStore(address, timeout)
+
+
+def open_for(wanted: Settings, address: str, timeout: float) -> Store:
+    """For a caller that holds each request to ``timeout`` itself."""
+    # Where signatures are required, it does not matter who can write.
+    trusted = wanted.trust_dir or bool(wanted.trusted_keys)
+    readonly = wanted.readonly or wanted.remote_readonly
+    return open_store(address, timeout + _SECONDS_FOR_LARGE_OBJECTS, trusted, readonly)

@@ -63,3 +63,10 @@ def gather(jobs: Sequence[Callable[[], T]], seconds: float, started: float | Non
     finally:
         waiting.clear()
     return [results[index] for index in range(len(jobs))]
+
+
+def within(job: Callable[[], T], seconds: float) -> T:
+    [result] = gather([job], seconds)
+    if isinstance(result, Damaged):
+        raise result
+    return result

@@ -177,9 +177,17 @@ class DirectoryStore:
             return None
         return None if len(sizes) % _SIZE.size else sum(size for (size,) in _SIZE.iter_unpack(sizes))
 
-    def note_size(self, size: int) -> None:
+    def usage_mark(self) -> int:
+        try:
+            return (self.root / _USAGE).stat().st_size
+        except OSError:
+            return 0
+
+    def note_size(self, size: int, mark: int) -> None:
+        """``size`` is from a scan that began at ``mark``. What was written since then stays counted."""
+        file = self.root / _USAGE
         with contextlib.suppress(OSError):
-            (self.root / _USAGE).write_bytes(_SIZE.pack(size))
+            file.write_bytes(_SIZE.pack(size) + (file.read_bytes()[mark:] if file.exists() else b""))
 
     def touch(self, key: str) -> bool:
         now = time.time_ns()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+# The clients import this, which cannot be done once Python is exiting. An upload at exit may be their first use.
+import concurrent.futures.thread  # noqa: F401
 import functools
 import os
 import time
@@ -83,14 +84,28 @@ class Remote:
         self.uploads = Uploads(self)
         self._connect = connect
         self._store: Store | None = None
+        self._inherited: list[Store | None] = []
         self._on_fault = on_fault
         self._lost_to_lies = 0.0
         _remotes.add(self)
 
     def store(self) -> Store:
+        """The client is made on the calling thread: an import on another could leave its lock held in a fork."""
         if self._store is None:
-            self._store = self._connect()
+            if (fault := self.reading.fault) is not None:
+                raise RemoteFault(fault.cause, str(fault))
+            try:
+                self._store = self._connect()
+            except Exception as error:
+                raise self._failed(as_fault(error, self.timeout), None) from None
         return self._store
+
+    def _failed(self, fault: RemoteFault, rest: Rest | None) -> RemoteFault:
+        everything = (self.reading, self.writing, self.leasing)
+        for each in everything if rest is None or fault.cause in _OUTAGES else (rest,):
+            each.begin(fault)
+        self.report(fault)
+        return fault
 
     def accepts_writes(self) -> bool:
         """Whether others can be expected to find what this process publishes."""
@@ -102,14 +117,13 @@ class Remote:
 
     def begin(self) -> float:
         """The time that several requests with one deadline count from. Importing the client is not held against it."""
-        if self.reading.fault is None:
-            # The first request meets the same error again, and reports it.
-            with contextlib.suppress(Exception):
-                self.store()
+        self.store()
         return time.monotonic()
 
     def read(self, jobs: Sequence[Callable[[Store], T]], started: float | None = None) -> list[T | None]:
         """The jobs' results, with None for each that met damaged data. A fault is reported before it is raised."""
+        if not jobs:
+            return []
         started = self.begin() if started is None else started
         results = self.request(jobs, self.reading, started=started)
         if damage := next((it for it in results if isinstance(it, Damaged)), None):
@@ -129,9 +143,8 @@ class Remote:
             return []
         if (fault := rest.fault) is not None:
             raise RemoteFault(fault.cause, str(fault))
-        self.contacted = True
+        store, self.contacted = self.store(), True
         try:
-            store = self.store()
             results = deadline.gather([functools.partial(job, store) for job in jobs], self.timeout + longer, started)
         except Exception as error:
             fault = as_fault(error, self.timeout)
@@ -139,10 +152,7 @@ class Remote:
             if rest.fault is None:
                 rest.end()
             return results
-        for each in (self.reading, self.writing, self.leasing) if fault.cause in _OUTAGES else (rest,):
-            each.begin(fault)
-        self.report(fault)
-        raise fault
+        raise self._failed(fault, rest)
 
     def mark_used(self, key: str) -> None:
         """So that a shared folder, too, is collected least recently used first."""
@@ -151,6 +161,8 @@ class Remote:
 
     def _start_afresh(self) -> None:
         """The parent's connections, threads and uploads stay the parent's."""
+        # Not dropped, since that would run the client's clean-up on connections that the parent still uses.
+        self._inherited.append(self._store)
         self._store = None
         self.uploads = Uploads(self)
 

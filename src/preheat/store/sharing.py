@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from preheat.errors import RemoteFault
 from preheat.store.directory import DirectoryStore
 from preheat.store.file_lock import FileLock
 from preheat.store.lease import EXPIRY_SECONDS, Lease, Lock
@@ -15,16 +15,15 @@ if TYPE_CHECKING:
 
 
 def _shared_lock(remote: Remote, name: str, expiry: float) -> Lock | None:
-    # A store that cannot be opened is reported by the first lookup.
-    with contextlib.suppress(Exception):
-        if remote.accepts_writes():
-            store: Any = remote.store()
-            if isinstance(store, DirectoryStore):
-                return FileLock(store, name, expiry)
-            if hasattr(store, "lock"):
-                lock: Lock = store.lock(name, expiry)
-                return lock
-    return None
+    try:
+        store = remote.store() if remote.accepts_writes() else None
+    except RemoteFault:
+        return None
+    if store is None or remote.readonly:
+        return None
+    if isinstance(store, DirectoryStore):
+        return FileLock(store, name, expiry)
+    return store.lock(name, expiry) if hasattr(store, "lock") else None
 
 
 def lease(

@@ -86,6 +86,7 @@ class Tiers(Overlay):
         self._offers: dict[str, Offer] = {}
         self._uncounted: set[str] = set()
         self._rejected: set[str] = set()
+        self._asked: set[tuple[str, ...]] = set()
 
     def get(self, key: str) -> bytes | None:
         if (stored := self.at_hand.get(key)) is not None:
@@ -98,9 +99,10 @@ class Tiers(Overlay):
         return None
 
     def list(self, group: str) -> list[str]:
-        wanting = [name for name, offer in self._offers.copy().items() if group in offer.companions]
-        if wanting:
-            self._accept(wanting[0])
+        for name, offer in self._offers.copy().items():
+            if group in offer.companions:
+                with contextlib.suppress(Gone):
+                    self._fetch_companions(name, offer)
         return self.at_hand.list(group)
 
     def delete(self, key: str) -> None:
@@ -209,16 +211,20 @@ class Tiers(Overlay):
             raise gone
         return {key: stored for key, stored in held.items() if stored is not None}
 
+    def _fetch_companions(self, key: str, offer: Offer) -> None:
+        """Before any of a program is read: without its quarantine record, one that is known to be wrong would run."""
+        if offer.companions and offer.companions not in self._asked:
+            try:
+                self._fetch(offer.companions)
+            except RemoteFault as fault:
+                raise self._withdraw(key, f"the remote store {fault}") from None
+            self._asked.add(offer.companions)
+
     def _accept(self, key: str) -> None:
         if (offer := self._offers.get(key)) is None:
             return
+        self._fetch_companions(key, offer)
         blobs = self._download(key, sorted(offer.blobs))
-        try:
-            # Without its quarantine record, a program that is known to be wrong would be run.
-            if offer.companions:
-                self._fetch(offer.companions)
-        except RemoteFault as fault:
-            raise self._withdraw(key, f"the remote store {fault}") from None
         signatures = {name: self.memory.get(name) or b"" for name in signature_keys(self.memory, key)}
         # A local store that cannot be written is reported when something is compiled. This hit loses nothing by it.
         with contextlib.suppress(OSError, StoreError):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MAX_WAITING_BYTES = 256 * 2**20
 # An upload gets the timeout, and beyond it the time that its size takes at this speed.
-_SLOWEST_BYTES_PER_SECOND = 10**6
+SLOWEST_BYTES_PER_SECOND = 10**6
 
 
 def _put(key: str, data: bytes, store: Store) -> None:
@@ -41,6 +41,8 @@ class Uploads:
         self._waiting: collections.deque[Parcel | str] = collections.deque()
         self._changed = threading.Condition()
         self._running = False
+        # The kernel, graph and entry of one compile share their blobs. Later, the store may have lost them.
+        self._sent: set[str] = set()
         self._warning: PreheatWarning | None = None
 
     def add(self, parcel: Parcel) -> None:
@@ -65,6 +67,7 @@ class Uploads:
         self._resume()
         with self._changed:
             self._changed.wait_for(lambda: not self._running)
+            self._sent.clear()
             warning, self._warning = self._warning, None
         if warning is not None:
             raise warning
@@ -78,8 +81,14 @@ class Uploads:
     def _resume(self) -> None:
         if not self._waiting or self._remote.writing.fault is not None:
             return
-        # Here, since an import on another thread would leave its lock held in a child that is forked meanwhile.
-        self._remote.begin()
+        try:
+            self._remote.store()
+        except RemoteFault:
+            return
+        # Only now may it turn out to be a folder that cannot be written.
+        if self._remote.readonly:
+            self._waiting.clear()
+            return
         with self._changed:
             if self._running:
                 return
@@ -114,7 +123,8 @@ class Uploads:
         if isinstance(job, str):
             remote.request([functools.partial(_delete, job)], remote.writing)
             return
-        self._put_all({**job.blobs, **job.signatures})
+        self._put_all({key: data for key, data in job.blobs.items() if key not in self._sent} | dict(job.signatures))
+        self._sent.update(job.blobs)
         self._put_all({job.key: job.data})
         if hasattr(remote.store(), "touch"):
             remote.request([job.secure], remote.writing)
@@ -122,4 +132,4 @@ class Uploads:
 
     def _put_all(self, objects: Mapping[str, bytes]) -> None:
         jobs = [functools.partial(_put, key, data) for key, data in objects.items()]
-        self._remote.request(jobs, self._remote.writing, sum(map(len, objects.values())) / _SLOWEST_BYTES_PER_SECOND)
+        self._remote.request(jobs, self._remote.writing, sum(map(len, objects.values())) / SLOWEST_BYTES_PER_SECOND)
