@@ -163,6 +163,15 @@ def test_bytes_that_cannot_be_loaded_cost_a_warning(project):
     assert project.run(strict=0).warnings == ["load_cache_artifacts() loaded nothing: it is not a Mega-Cache file"]
 
 
+def test_a_store_or_key_that_cannot_be_used_gets_one_line(project):
+    project.store.mkdir()
+    bad_key = project.cli("export", "out", "--signing-key", "absent", check=False, strict=0)
+    project.store.chmod(0o777)
+    open_store = project.cli("import", "out", check=False, strict=0)
+    for run, cause in ((bad_key, "cannot read the signing key"), (open_store, "trust_dir")):
+        assert run.status == 1 and cause in run.stderr and run.stderr.count("\n") == 1
+
+
 def test_a_large_bundle_is_streamed(tmp_path):
     script = Path(__file__).parents[1] / "benchmarks" / "large_bundle.py"
     command = [sys.executable, script, "--size", "150MB", "--limit", "100MB", "--folder", tmp_path]

@@ -33,10 +33,20 @@ def _contents(keys: Mapping[str, Sized]) -> str:
     return common.printable(", ".join(counts)) or "nothing"
 
 
+def _require_usable_settings() -> None:
+    """A program would get a warning for these, and carry on. A command gets one error."""
+    from preheat.runtime import exporting, stores
+
+    stores.local()
+    exporting.configured_signer()
+    exporting.verifier()
+
+
 def export(args: argparse.Namespace) -> None:
     """Write the store, or what some jobs used of it, to one file, which keeps what it holds already"""
     from preheat.runtime import exporting
 
+    _require_usable_settings()
     keys = exporting.export(args.file, jobs=args.jobs, targets=args.targets, kinds=args.kinds, replace=args.replace)
     if args.json:
         common.print_json(keys)
@@ -48,6 +58,7 @@ def import_(args: argparse.Namespace) -> None:
     """Add bundles to the store: all of them, or nothing"""
     from preheat.runtime import importing
 
+    _require_usable_settings()
     keys = importing.load_all(args.files, args.mega_cache, for_this_process=False)
     if args.json:
         common.print_json(keys)

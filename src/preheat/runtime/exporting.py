@@ -31,7 +31,7 @@ def verifier() -> Verifier | None:
     return Verifier(trusted) if trusted else None
 
 
-def _signer() -> Signer | None:
+def configured_signer() -> Signer | None:
     file = settings.current().signing_key
     return Signer.load(file) if file else None
 
@@ -75,20 +75,17 @@ def _packed(selection: Selection, earlier: Checked | None) -> Packing:
 
 
 def _earlier(stream: io.BufferedReader, signer: Signer | None) -> Checked:
-    reader, trusted = Reader(stream), verifier()
+    reader, trusted = Reader(stream), (verifier() or Verifier(())).public_keys
     if signer is None and reader.seal is not None:
         raise BundleError("it is signed, and there is no signing_key to sign it again")
     # Signing vouches for all that the file holds, and anyone may have put it there.
-    if signer is not None and unpacking.signer_of(reader) not in (
-        signer.public_key,
-        *(trusted.public_keys if trusted else ()),
-    ):
+    if signer is not None and unpacking.signer_of(reader) not in (signer.public_key, *trusted):
         raise BundleError("it is not signed by signing_key or a trusted key, so what it holds cannot be signed")
     return unpacking.check(reader, blobs=False)
 
 
 def _write(file: File, selection: Selection, replace: bool) -> Keys:
-    path, signer = Path(os.path.realpath(file)), _signer()
+    path, signer = Path(os.path.realpath(file)), configured_signer()
     if path.exists() and not path.is_file():
         raise BundleError(f"cannot write {os.fspath(file)}: it is not a regular file")
     try:
@@ -119,7 +116,7 @@ def to_bytes(*, recorder: Recorder | None = None) -> tuple[bytes, Keys]:
     """As ``save()``, to bytes."""
     with _recorded(recorder) as selection:
         stream, packed = io.BytesIO(), _packed(selection, None)
-        packed.write(stream, _signer())
+        packed.write(stream, configured_signer())
         return stream.getvalue(), keys_of(packed.records)
 
 
