@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._higher_order_ops import associative_scan, scan, while_loop
 from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan, while_loop
+from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
@@ -118,6 +119,29 @@ def test_backward_counts_only_the_gradients_that_are_wanted():
     assert training_flops(function, rand(x), rand(w, requires_grad=True)) == [forward, forward]
 
 
+def test_gradient_inside_a_dynamo_graph_is_counted():
+    graph = dynamo_graph(lambda x, w: torch.func.grad(lambda x: (x @ w).sum())(x), rand(3, 4), rand(4, 5))
+    assert fx.count_flops(graph) == 2 * 120
+
+
+def test_exported_module_is_counted_for_its_own_sizes_and_for_others():
+    program = torch.export.export(nn.Linear(4, 5), (rand(3, 4),), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    cost = fx.measure(program.module())
+    assert cost.at(cost.traced_sizes).flops == 120
+    assert fx.count_flops(program.module(), [rand(30, 4)]) == 1200
+
+
+def test_float_that_varies_is_no_obstacle():
+    seen = []
+    product = torch.compile(
+        lambda x, scale: (x @ x) * scale,
+        backend=lambda gm, inputs: seen.append((fx.measure(gm).uncounted, fx.count_flops(gm, inputs))) or gm,
+        dynamic=True,
+    )
+    product(rand(4, 4), 0.5)
+    assert seen == [((), 128)]
+
+
 def test_resnet_50_is_8_2_gigaflops():
     from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -203,10 +227,7 @@ PRODUCT = 2 * 4 * 4 * 4
 SUBGRAPHS = {
     "cond": (lambda x, w: torch.cond(x.sum() > 0, lambda: w @ w, lambda: w @ w @ w), 2 * PRODUCT),
     "scan": (lambda x, w: scan(lambda c, row: (c @ row, row.sin()), w, x)[0], 5 * PRODUCT),
-    "associative_scan": (
-        lambda x, w: associative_scan(lambda a, b: a * b, x, 0, combine_mode="generic") @ w,
-        5 * PRODUCT,
-    ),
+    "associative_scan": (lambda x, w: associative_scan_op(lambda a, b: [a * b], [x], ())[0] @ w, 5 * PRODUCT),
     "map": (lambda x, w: map_rows(lambda row, w: row @ w, x, w), 5 * PRODUCT),
     "shared": (lambda x, w: block(block(x, w), w), 10 * PRODUCT),
     "checkpoint": (lambda x, w: torch.utils.checkpoint.checkpoint(torch.mm, w, w, use_reentrant=False), PRODUCT),
@@ -226,6 +247,11 @@ def test_subgraphs_count_as_often_as_they_run(case):
     torch._dynamo.reset()
     torch.compile(function, backend=backend, fullgraph=True)(rand(5, 4, 4), rand(4, 4))
     assert seen == [expected] * 3
+
+
+def test_associative_scan_combines_once_for_each_row_after_the_first():
+    graph = aten_graph(lambda x: associative_scan_op(lambda a, b: [a * b], [x], ())[0], rand(5, 4))
+    assert fx.count_bytes(graph) == 4 * (3 * 4 * 4)
 
 
 def test_loop_of_unknown_length_counts_one_trip_and_is_named():

@@ -19,10 +19,12 @@ from preheat.fx import values
 from preheat.fx.cost import Cost, dearest, total
 from preheat.fx.errors import GraphError, one_line
 from preheat.fx.formulas import Count
+from preheat.fx.inplace import is_reshaper
 from preheat.fx.lowerings import fused_calls, is_lowering
 from preheat.fx.operators import has_formula, operator_bytes, plain
 from preheat.fx.regions import Regions, is_switch
-from preheat.fx.subgraphs import Call, calls_of, kind_of
+from preheat.fx.running import call, faking, is_gradient, is_input_check
+from preheat.fx.subgraphs import Call, calls_of, context_of, kind_of
 from preheat.fx.tally import Tally, cost_of_call, hides_axes, is_composite, label
 from preheat.fx.values import MISSING, SYMBOLIC
 
@@ -61,12 +63,14 @@ def measure(
     else:
         mode = values.new_mode()
         inputs = {node: _concrete(it, mode) for node, it in values.bound_inputs(module, example_inputs).items()}
-    with values.faking(mode), contextlib.ExitStack() as stack:
+    with faking(mode), contextlib.ExitStack() as stack:
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         cost = _Walk(module, mode, inputs).cost()
-    cost = dataclasses.replace(cost, traced_sizes=_traced_sizes(module) if inputs is None else {})
+    if inputs is None and mode.shape_env is not None:
+        hints = mode.shape_env.backed_var_to_val.items()
+        cost = dataclasses.replace(cost, traced_sizes={str(name): int(hint) for name, hint in hints if hint.is_Integer})
     return cost if sizes is None else cost.at(sizes)
 
 
@@ -78,6 +82,9 @@ def _concrete(value: Any, mode: FakeTensorMode) -> Any:
             if leaf.node.hint is None:
                 raise GraphError(f"the example input {leaf} depends on data; leave example_inputs out")
             return leaf.node.hint
+        if isinstance(leaf, torch.Tensor) and leaf.dim() == 0 and leaf.is_cpu and not is_fake(leaf):
+            # Dynamo passes a float that varies as such a tensor, and the graph reads its value.
+            return mode.fake_tensor_converter.from_real_tensor(mode, leaf.detach().clone(), make_constant=True)
         if isinstance(leaf, torch.Tensor) and is_fake(leaf):
             shape, strides = ([convert(each) for each in sizes] for sizes in (leaf.shape, leaf.stride()))
             with mode:
@@ -87,27 +94,13 @@ def _concrete(value: Any, mode: FakeTensorMode) -> Any:
     return map_aggregate(value, convert)
 
 
-def _traced_sizes(module: GraphModule) -> dict[str, int]:
-    found = {}
-    for node in module.graph.find_nodes(op="placeholder"):
-        for value in values.leaves(values.recorded(node)):
-            is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-            for size in (*value.shape, *value.stride()) if is_dense else [value]:
-                if isinstance(size, torch.SymInt):
-                    for symbol in size.node._expr.free_symbols:
-                        hint = size.node.shape_env.backed_var_to_val.get(symbol)
-                        if getattr(hint, "is_Integer", False):
-                            found[str(symbol)] = int(hint)
-    return found
-
-
 class _Walk:
     """One pass over one graph. With ``inputs`` every node is run; without, only those that must be."""
 
     def __init__(self, module: GraphModule, mode: FakeTensorMode, inputs: Mapping[Node, Any] | None) -> None:
         self.module = module
         self.mode = mode
-        if inputs is None and any(map(_forgets_vmap, module.graph.nodes)):
+        if inputs is None and any(map(_misleads, module.graph.nodes)):
             inputs = {node: values.aliases(values.recorded(node)) for node in module.graph.find_nodes(op="placeholder")}
         self.trusts_metadata = inputs is None
         self.values = dict(inputs or {})
@@ -118,7 +111,7 @@ class _Walk:
             for node in self.module.graph.nodes:
                 if is_switch(node):
                     regions.reach(node)
-                elif node.op.startswith("call_"):
+                elif node.op.startswith("call_") and not is_input_check(node):
                     costs[node] = self._visit(node)
         return dataclasses.replace(total(costs.values()), nodes=costs)
 
@@ -141,15 +134,17 @@ class _Walk:
             # Tracers leave the metadata off some values that are not tensors, such as tokens.
             return self._without_arguments(node, result)
         args, kwargs = map_arg((node.args, node.kwargs), self._value)
-        if not values.tensors_in([args, kwargs, result]) and (result is not MISSING or not node.users):
+        is_idle = result is MISSING and not node.users and not values.tensors_in([args, kwargs])
+        if is_idle or (isinstance(result, (int, float, *SYMBOLIC)) and not has_formula(node.target)):
             return Cost()
         try:
             return self._count(node, args, kwargs, result)
         except GraphError:
             raise
         except Exception as error:
-            if result is not MISSING:
-                return Cost(0, operator_bytes(None, args, kwargs, result), (label(node.target),))
+            if result is not MISSING and node.op != "call_module":
+                # Its name still tells whether it is heavy.
+                return cost_of_call(node.target, args, kwargs, result)
             raise GraphError(f"{node.name} cannot be run on fake tensors: {one_line(error)}") from error
 
     def _lowering(self, node: Node, result: Any) -> Cost:
@@ -191,7 +186,7 @@ class _Walk:
         if self.trusts_metadata:
             args, kwargs = values.aliases((args, kwargs))
         with watching:
-            computed = values.call(node, self.module, args, kwargs, self.mode)
+            computed = call(node, self.module, args, kwargs, self.mode)
         if result is MISSING:
             self.values[node] = computed
         return computed
@@ -199,7 +194,8 @@ class _Walk:
     def _higher_order(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Cost:
         kind = kind_of(node)
         if calls := calls_of(node, args, kwargs):
-            costs = [self._subgraph(each, label(node.target)) for each in calls if not _is_zero(each.times)]
+            with context_of(node):
+                costs = [self._subgraph(each, label(node.target)) for each in calls if not _is_zero(each.times)]
             return dearest(costs) if kind == "cond" else total(costs)
         if kind == "with_effects":
             return cost_of_call(args[1], args[2:], kwargs, result)
@@ -212,22 +208,29 @@ class _Walk:
             return cost_of_call(args[first], args[first + 1 :], kwargs, result)
         return cost_of_call(node.target, args, kwargs, result)
 
-    def _subgraph(self, call: Call, caller: str) -> Cost:
-        placeholders = call.graph.graph.find_nodes(op="placeholder")
+    def _subgraph(self, use: Call, caller: str) -> Cost:
+        placeholders = use.graph.graph.find_nodes(op="placeholder")
         is_described = self.trusts_metadata and not any(values.recorded(each) is MISSING for each in placeholders)
-        if is_described or call.operands is None:
-            once = _Walk(call.graph, self.mode, None).cost()
+        if is_described or use.operands is None:
+            once = _Walk(use.graph, self.mode, None).cost()
         else:
-            once = _Walk(call.graph, self.mode, dict(zip(placeholders, call.operands, strict=True))).cost()
-        if call.times is None or call.operands is None:
+            once = _Walk(use.graph, self.mode, dict(zip(placeholders, use.operands, strict=True))).cost()
+        if use.times is None or use.operands is None:
             # One trip is counted, and the operator is named, because there may be any number of them.
             return total([once, Cost(uncounted=(caller,) if once.flops != 0 else ())])
-        times = plain(call.times.node.expr) if isinstance(call.times, SYMBOLIC) else call.times
+        times = plain(use.times.node.expr) if isinstance(use.times, SYMBOLIC) else use.times
         return Cost(once.flops * times, once.bytes * times, once.uncounted)
 
 
-def _forgets_vmap(node: Node) -> bool:
-    """Inside vmap, an exported graph records the shapes of one example."""
+def _misleads(node: Node) -> bool:
+    """Whether a graph with this node has to be run from its inputs, whatever its metadata says."""
+    if is_gradient(node):
+        # The backward of the trace is spent.
+        return True
+    if is_reshaper(node):
+        # Dynamo records only the last shape of the tensor.
+        return "example_value" in node.meta
+    # Inside vmap, export records the shapes of one example.
     return getattr(node.target, "__name__", None) == "_add_batch_dim" and not hides_axes(values.recorded(node))
 
 

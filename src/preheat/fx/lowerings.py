@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from preheat.fx.values import known
+from preheat.fx import compat
+from preheat.fx.errors import GraphError
+from preheat.fx.values import MISSING, known, recorded
 
 
 def is_lowering(node: Node) -> bool:
@@ -24,11 +27,26 @@ def fused_calls(node: Node) -> list[tuple[Any, Any, Any]] | None:
     if match is None or matched is None:
         return None
 
-    def value_of(pattern: Any) -> Any:
+    def matched_by(pattern: Any) -> Any:
         return map_arg(matched.get(pattern, pattern), lambda each: known(each, node.graph.owning_module))
 
     return [
-        (replaced.target, *map_aggregate((pattern.args, pattern.kwargs), value_of))
+        (replaced.target, *map_aggregate((pattern.args, pattern.kwargs), matched_by))
         for pattern, replaced in matched.items()
         if hasattr(pattern, "kwargs") and replaced in match.nodes
     ]
+
+
+def value_of(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], is_outdated: bool) -> Any:
+    """What the lowering declares of its result, or else the metadata that it has, while that can still be right."""
+    if (declared := compat.declared_result(node.target, args, kwargs)) is not MISSING:
+        return declared
+    if is_outdated:
+        raise GraphError(
+            f"the inputs of {node.name} have changed, and an Inductor lowering cannot be run: set its meta['val']"
+        )
+    if recorded(node) is MISSING:
+        raise GraphError(
+            f"{node.name} is an Inductor lowering, which cannot be run: give it meta['val'] when you add it"
+        )
+    return recorded(node)

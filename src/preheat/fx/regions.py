@@ -32,6 +32,10 @@ def is_switch(node: Node) -> bool:
     return node.op == "call_function" and getattr(node.target, "__name__", None) in _SWITCHES
 
 
+def differentiates(switch: Node) -> bool:
+    return switch.target.__name__ in ("_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
+
+
 class Regions(contextlib.ExitStack):
     """Plays a graph's switches, given in order, and leaves the thread's modes as it found them."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -36,12 +37,28 @@ def kind_of(node: Node) -> str | None:
     return str(node.target.name()) if isinstance(node.target, HigherOrderOperator) else None
 
 
+def graphs_in(value: Any) -> list[GraphModule]:
+    return list(dict.fromkeys(each for each in leaves(value) if isinstance(each, GraphModule)))
+
+
+def context_of(node: Node) -> contextlib.AbstractContextManager[Any]:
+    """The modes that a node puts in force for its subgraph."""
+    context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if kind_of(node) == "wrap_with_autocast":
+        context = torch.autocast(*node.args[:4])
+    elif kind_of(node) in ("flex_attention", "flex_attention_backward"):
+        from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+        # There, table[q, k] is a lookup by tensors and not by their values.
+        context = TransformGetItemToIndex()
+    return context
+
+
 def calls_of(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Call]:
     """``args`` are fake, and their mode must be in force."""
     calls = _by_convention(kind_of(node), args)
     if calls is None:
         calls = [Call(each, None) for each in leaves([args, kwargs])]
-    calls = [each._replace(graph=getattr(each.graph, "subgraph", each.graph)) for each in calls]
     return [each for each in calls if isinstance(each.graph, GraphModule)]
 
 
@@ -83,8 +100,8 @@ def _carried(graph: GraphModule, values: Sequence[Any]) -> list[Any]:
 
 
 def _rows(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    # Not by indexing, which would ask whether there is a first row.
-    return [each.as_strided(each.shape[1:], each.stride()[1:]) for each in tensors]
+    # Contiguous, as the tracer's are. Indexing would ask whether there is a first row.
+    return [each.new_empty(each.shape[1:]) for each in tensors]
 
 
 def _score_mod(graph: Any, query: torch.Tensor, scalars: int, buffers: Sequence[Any]) -> list[Call]:

@@ -1,14 +1,13 @@
-"""The fake values of a graph's nodes: where they are kept, and how one is computed."""
+"""The fake values of a graph's nodes: where they are kept, and how to get at them."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, maybe_get_fake_mode
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
@@ -109,17 +108,6 @@ def faked(value: Any, mode: FakeTensorMode) -> Any:
     )
 
 
-@contextlib.contextmanager
-def faking(mode: FakeTensorMode) -> Iterator[None]:
-    # A function in a graph may use a real constant of its own.
-    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
-    try:
-        with mode, enable_python_dispatcher():
-            yield
-    finally:
-        mode.allow_non_fake_inputs = allowed
-
-
 def bound_inputs(module: GraphModule, inputs: Sequence[Any]) -> dict[Node, Any]:
     """Pairs example inputs with the graph's placeholders."""
     if not isinstance(inputs, list | tuple):
@@ -136,15 +124,3 @@ def bound_inputs(module: GraphModule, inputs: Sequence[Any]) -> dict[Node, Any]:
     if rest or len(bound) < len(placeholders):
         raise GraphError(f"the graph takes {len(placeholders)} inputs, and {len(inputs)} were given")
     return bound
-
-
-def call(node: Node, module: GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any], mode: FakeTensorMode) -> Any:
-    """Runs one call node. ``faking(mode)`` must be in force."""
-    if node.op == "call_function":
-        return node.target(*args, **kwargs)
-    if node.op == "call_method":
-        return getattr(args[0], node.target)(*args[1:], **kwargs)
-    # Fake stand-ins, so that a layer in training leaves its real statistics alone.
-    layer = attribute(module, node.target)
-    state = faked({**dict(layer.named_parameters()), **dict(layer.named_buffers())}, mode)
-    return torch.func.functional_call(layer, state, tuple(args), dict(kwargs))
