@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from preheat.entry.digest import ContentDigest
+from preheat.entry.figures import Break, Figures
 from preheat.entry.guards import Guards
 from preheat.entry.target import Target
 from preheat.errors import Damaged, NewerFormat
@@ -51,6 +52,9 @@ class Entry(Record, frozen=True, kw_only=True):
     program: ContentDigest | None = None
     body: ContentDigest | None = None
     parts: ContentDigest | None = None
+    # For reports only.
+    figures: Figures | None = None
+    breaks: list[Break] = []
 
 
 class Graph(Record, frozen=True, kw_only=True):

@@ -10,17 +10,20 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch._guards import Guard
 
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
+from preheat.entry.figures import Break
 from preheat.entry.guards import Guards, Probe
 from preheat.entry.records import Action, Body, Entry, OptimizerSetup
 from preheat.errors import NotReplayable
 from preheat.record import bytecode, kernels, seen_sizes, unguarded
 from preheat.record.backend import Built
 from preheat.record.guards import Translator
+from preheat.record.notes import Notes
 from preheat.record.paths import PathTable
 from preheat.record.trace import Attempt, Trace
 from preheat.replay import ambient, bind, explain, frames
@@ -143,8 +146,16 @@ def _prove(body: Body, moment: Moment) -> None:
         raise NotReplayable(f"its guards do not hold twice in a row{f': {found[0].text}' if found else ''}")
 
 
+def _without_secrets(found: Break, guards: Translator) -> Break:
+    """Dynamo's explanations quote values."""
+    packed = records.pack(found)
+    if any(len(secret) >= _SHORTEST_SECRET and secret in packed for secret in guards.secrets()):
+        return msgspec.structs.replace(found, reason="Graph break", detail="", hint="")
+    return found
+
+
 def _assemble(
-    moment: Moment, action: Action, guards: Translator, body: Body, built: Built | None, seconds: float
+    moment: Moment, action: Action, guards: Translator, body: Body, built: Built | None, seconds: float, notes: Notes
 ) -> Assembled:
     _prove(body, moment)
     packed, parts = records.pack(body), records.pack(moment.prints.parts)
@@ -167,6 +178,8 @@ def _assemble(
         program=graph.program if graph else None,
         body=of_content(packed),
         parts=of_content(parts),
+        figures=notes.figures if graph else None,
+        breaks=[_without_secrets(each, guards) for each in notes.breaks],
     )
     return Assembled(entry, {of_content(packed): packed, of_content(parts): parts})
 
@@ -195,7 +208,7 @@ def for_compiled(
     _refuse_addresses(guards, code, graphs)
     stored = guards.finished(_imports(guards, attempt.traced))
     body = Body(stored, bytecode.stored_code(code, original, frame.f_globals), names, seen_sizes.read(frame), setup)
-    return _assemble(moment, Action.RUN, guards, body, graphs[0] if graphs else None, seconds)
+    return _assemble(moment, Action.RUN, guards, body, graphs[0] if graphs else None, seconds, trace.notes)
 
 
 def for_abandoned(moment: Moment, trace: Trace, action: Action) -> Assembled:
@@ -207,7 +220,8 @@ def for_abandoned(moment: Moment, trace: Trace, action: Action) -> Assembled:
             with contextlib.suppress(NotReplayable):
                 guards.guard(guard, {})
     _cover(guards, moment, attempt.traced, required=False)
-    return _assemble(moment, action, guards, Body(guards.finished(_imports(guards, attempt.traced))), None, 0)
+    body = Body(guards.finished(_imports(guards, attempt.traced)))
+    return _assemble(moment, action, guards, body, None, 0, trace.notes)
 
 
 def for_untraced(moment: Moment) -> Entry:

@@ -16,10 +16,11 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import is_stdlib
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
-from preheat.record import folds
+from preheat.record import folds, notes
 from preheat.record.containment import Containment
 from preheat.record.folds import Folds
 from preheat.record.guards import Sizes
+from preheat.record.notes import Notes
 from preheat.replay.compat import Frame
 from preheat.replay.torch_loader import replaced
 
@@ -41,6 +42,7 @@ class Attempt:
 @dataclass
 class Trace:
     folds: Folds = field(default_factory=Folds)
+    notes: Notes = field(default_factory=Notes)
     # By the id of Dynamo's list of traced code, which each attempt has its own of, and which is kept alive here.
     attempts: dict[int, Attempt] = field(default_factory=dict)
     final: Attempt | None = None
@@ -97,6 +99,7 @@ def watching(frame: Frame, containment: Containment) -> Iterator[Trace]:
 
     with (
         folds.watching(containment) as trace.folds,
+        notes.collecting(frame.f_code) as trace.notes,
         replaced(OutputGraph, "call_cleanup_hooks", finishing_attempt),
         replaced(CheckFunctionManager, "__init__", building_guards),
         replaced(OptimizerVariable, "get_python_args", setting_up_optimizer),

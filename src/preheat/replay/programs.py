@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest
 from preheat.entry.program import LeanProgram, Program
-from preheat.replay import compat, lean, torch_loader
+from preheat.replay import compat, lean, meter, torch_loader
 from preheat.store.cache import Cache
 
 GraphCall = Callable[..., Sequence[Any]]
@@ -52,7 +53,11 @@ def load(
     def call(*inputs: Any) -> Sequence[Any]:
         prior = set_eval_frame(None)
         try:
-            return boxed([*(each() for each in held), *inputs] if held else list(inputs))
+            arguments = [*(each() for each in held), *inputs] if held else list(inputs)
+            if meter.observer is not None:
+                observed: Sequence[Any] = meter.observer(digest, inputs, functools.partial(boxed, arguments))
+                return observed
+            return boxed(arguments)
         finally:
             set_eval_frame(prior)
 

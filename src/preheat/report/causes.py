@@ -1,0 +1,128 @@
+"""Says why a site ran eagerly, from the graph breaks that were noted in its functions."""
+
+from __future__ import annotations
+
+import collections
+import linecache
+import os
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import msgspec
+
+from preheat.entry.figures import Break, line_checksum
+from preheat.replay import compat
+from preheat.replay.fingerprint import is_torch_name
+from preheat.report.lines import Place, Site
+from preheat.report.rows import Kind, Line
+
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)(?:_at_\d+)+")
+_LONGEST_SOURCE = 240
+
+
+def short_path(file: str) -> str:
+    """The same on each machine that runs the job, where that can be had."""
+    if found := re.search(r"(?:site|dist)-packages/(.*)", file):
+        return found[1]
+    try:
+        relative = os.path.relpath(file)
+    except OSError:
+        return file
+    return file if relative.startswith("..") or file.startswith("<") else relative
+
+
+def _function(place: Place) -> str:
+    return _RESUMED.sub(r"\1", place.function)
+
+
+def _line_of(place: Place | None) -> Line:
+    if place is None:
+        return Line()
+    source = linecache.getline(place.file, place.line).strip()[:_LONGEST_SOURCE]
+    return Line(short_path(place.file), place.line, _function(place), source)
+
+
+def _located(found: Break, file: str) -> int:
+    """The line that a break is at now."""
+    lines = sorted(range(1, len(linecache.getlines(file)) + 1), key=lambda line: abs(line - found.line))
+    return next((line for line in lines if line_checksum(file, line) == found.checksum), found.line)
+
+
+def _earlier_breaks() -> dict[tuple[str, int], str]:
+    """Dynamo's own list, which has the breaks of what plain torch.compile traced before anyone took notes."""
+    listed = getattr(compat.loaded("torch._dynamo.output_graph"), "graph_break_reasons", ())
+    return {(it.user_stack[0].filename, it.user_stack[0].lineno): it.reason for it in listed if it.user_stack}
+
+
+class Causes:
+    def __init__(self, breaks: Iterable[Break], missed_frames: Collection[str]) -> None:
+        self._breaks: dict[tuple[str, str], list[Break]] = collections.defaultdict(list)
+        for found in dict.fromkeys(breaks):
+            self._breaks[found.module, found.function].append(found)
+        self._missed = missed_frames
+        self._earlier = _earlier_breaks()
+        self._lines: dict[tuple[Break, str], int] = {}
+
+    def _placed(self, place: Place) -> list[tuple[Break, int]]:
+        """The breaks in a place's function, the latest first, each with its line."""
+        noted = self._breaks.get((place.module, _function(place).rpartition(".")[2]), [])
+        for found in noted:
+            if (found, place.file) not in self._lines:
+                self._lines[found, place.file] = _located(found, place.file)
+        return [(found, self._lines[found, place.file]) for found in reversed(noted)]
+
+    def _as_it_is_now(self, place: Place) -> Place:
+        lines = [line for found, line in self._placed(place) if found.offset == place.offset]
+        line = min(lines, key=lambda line: abs(line - place.line), default=place.line)
+        return place._replace(line=line, offset=None)
+
+    def _break_at(self, place: Place) -> tuple[Break, int] | None:
+        placed = self._placed(place)
+        if placed:
+            # One on this very line, else one that left the function to eager, else the nearest.
+            return min(placed, key=lambda it: (it[1] != place.line, not it[0].skips, abs(it[1] - place.line)))
+        if message := self._earlier.get((place.file, place.line)):
+            from preheat.record.notes import describe
+
+            return Break(place.module, place.function, place.line, 0, *describe(message)), place.line
+        return None
+
+    def explain(self, site: Site) -> dict[str, Any]:
+        """The fields of a row that say where and why."""
+        chain = tuple(map(self._as_it_is_now, site.chain))
+        own = self._as_it_is_now(site.own) if site.own else chain[-1] if chain else None
+        return msgspec.structs.asdict(_line_of(own)) | self._why(site._replace(own=own, chain=chain))
+
+    def _why(self, site: Site) -> dict[str, Any]:
+        if site.disabled:
+            reason = f"{site.disabled} is under torch.compiler.disable"
+            return {"kind": Kind.DISABLED, "reason": reason, "hint": "Remove that, or move work out of the function."}
+        if not site.compiled:
+            return {"kind": Kind.OUTSIDE, "reason": "Not under torch.compile"}
+        for place in reversed(site.chain):
+            if any(name.removesuffix(" (resumed)").endswith(f".{_function(place)}") for name in self._missed):
+                return self._miss()
+            if at := self._break_at(place):
+                found, cause = at[0], place._replace(line=at[1])
+                is_shown = cause != site.own and not (
+                    is_torch_name(place.module) or place.module.startswith("preheat.")
+                )
+                return {
+                    "kind": Kind.SKIPPED if found.skips else Kind.BREAK,
+                    "reason": found.reason,
+                    "detail": found.detail,
+                    "hint": found.hint,
+                    "cause": _line_of(cause) if is_shown else None,
+                }
+        if self._missed:
+            return self._miss()
+        return {
+            "kind": Kind.SKIPPED,
+            "reason": "Left to eager without a graph break",
+            "detail": "Dynamo does not trace this code, or a setting or a stance has turned it off.",
+        }
+
+    def _miss(self) -> dict[str, Any]:
+        hint = "`preheat why` says how the nearest entry differs."
+        return {"kind": Kind.MISS, "reason": "No stored entry fits, and it was not compiled", "hint": hint}

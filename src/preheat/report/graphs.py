@@ -1,0 +1,187 @@
+"""Marks each call of a compiled graph in the profile, and works out its figures from the sizes of its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from preheat.entry.digest import of_inputs
+from preheat.entry.figures import Break, Figures
+from preheat.entry.records import Entry
+from preheat.errors import StoreError
+from preheat.replay import compat, frames, meter
+from preheat.report import profiler
+from preheat.report.causes import short_path
+from preheat.report.lines import unwatched
+from preheat.report.rows import Work
+from preheat.runtime import stores
+from preheat.store.cache import open_record
+
+_GLOBAL = "__compiled_fn"
+
+
+@dataclass
+class Totals:
+    """Those of one graph."""
+
+    id: str
+    name: str
+    file: str
+    line: int
+    figures: Figures | None
+    calls: int = 0
+    backward_calls: int = 0
+    bytes: int = 0
+    forward: Work = Work()  # noqa: RUF009  (It is frozen.)
+    backward: Work = Work()  # noqa: RUF009
+
+
+@dataclass(slots=True)
+class Call:
+    graph: Totals
+    flops: int | None
+    bytes: int | None
+    backward_flops: int | None
+    # The numbers of the nodes that it added to autograd's graph.
+    nodes: range = range(0)
+    backward_starts_at: int | None = None
+    # The part of backward_flops that no operator in the profile has accounted for yet.
+    unseen_flops: int = 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluate(formula: str, names: tuple[str, ...], sizes: tuple[Any, ...]) -> int | None:
+    """A formula comes from an entry, which is trusted as code is."""
+    try:
+        return int(eval(formula, {"math": math, "torch": torch}, dict(zip(names, sizes, strict=True))))
+    except Exception:
+        return None
+
+
+def _amounts(figures: Figures | None, inputs: Sequence[Any]) -> tuple[int | None, int | None, int | None]:
+    sizes = tuple(inputs[i] if i < len(inputs) else None for i in figures.sizes.values()) if figures else ()
+    if figures is None or not all(type(size) is int for size in sizes):
+        return None, None, None
+    at = functools.partial(_evaluate, names=tuple(figures.sizes), sizes=sizes)
+    return at(figures.flops), at(figures.bytes), at(figures.backward_flops)
+
+
+class Shelf:
+    """What the entries that this process has used say of their graphs and breaks."""
+
+    def __init__(self) -> None:
+        self._read: set[str] = set()
+        self._figures: dict[str, Figures] = {}
+        self._breaks: list[Break] = []
+
+    def _catch_up(self) -> None:
+        cache = stores.current()
+        for key in [key for key in list(meter.entries) if key not in self._read] if cache else ():
+            assert cache is not None
+            self._read.add(key)
+            with contextlib.suppress(OSError, StoreError):
+                entry = open_record(cache.store.get(key) or b"", key, Entry)
+                self._breaks += entry.breaks
+                if entry.program and entry.figures:
+                    self._figures[entry.program] = entry.figures
+
+    def figures(self, program: str) -> Figures | None:
+        self._catch_up()
+        return self._figures.get(program)
+
+    def breaks(self) -> list[Break]:
+        self._catch_up()
+        return [*self._breaks, *meter.breaks]
+
+
+class Meter:
+    """Graphs that Dynamo compiled are wrapped where it keeps them. Those from the store call us themselves."""
+
+    def __init__(self) -> None:
+        self.shelf = Shelf()
+        self.graphs: dict[tuple[str, int], Totals] = {}
+        # By the name of their mark, until the ledger takes them.
+        self.calls: dict[str, Call] = {}
+        self.is_marking = False
+        self.has_other_threads = False
+        self._thread = threading.get_ident()
+        self._serial = itertools.count()
+        self._wrapped: dict[str, tuple[dict[str, Any], Any]] = {}
+
+    def start(self) -> None:
+        meter.observer = self._run
+        self.wrap_new_graphs()
+
+    def stop(self) -> None:
+        meter.observer, self.is_marking = None, False
+        for name, (scope, wrapper) in list(self._wrapped.items()):
+            if name in scope and scope[name] is wrapper:
+                scope[name] = wrapper._torchdynamo_orig_callable
+        self._wrapped.clear()
+
+    def wrap_new_graphs(self) -> None:
+        dynamo = compat.loaded("torch._dynamo.utils")
+        for hooks in list(dynamo.CleanupManager.instance.values.values()) if dynamo else ():
+            for hook in hooks:
+                name, scope = getattr(hook, "name", ""), getattr(hook, "scope", {})
+                if name.startswith(_GLOBAL) and name in scope and name not in self._wrapped:
+                    scope[name] = self._wrapper(name, scope[name])
+                    self._wrapped[name] = (scope, scope[name])
+
+    def _wrapper(self, name: str, graph: Callable[..., Any]) -> Any:
+        @unwatched
+        def measured(*inputs: Any) -> Any:
+            return self._run(name, inputs, functools.partial(graph, *inputs))
+
+        # By these Dynamo and preheat see through it.
+        vars(measured).update(_torchdynamo_orig_callable=graph, _torchdynamo_wrapper_id=id(measured))
+        return measured
+
+    def _graph(self, source: str) -> Totals:
+        """``source`` is the name of Dynamo's global, or the digest of a program, which functions may share."""
+        # Between the rewritten code and us lie _run and one wrapper.
+        frame: Any = sys._getframe(3)
+        key = (source, id(frame.f_code))
+        if key not in self.graphs:
+            figures = meter.figures.get(source) if source.startswith(_GLOBAL) else self.shelf.figures(source)
+            try:
+                name = frames.identify(frame).name
+            except LookupError:
+                name = frame.f_code.co_qualname
+            file, line = short_path(frame.f_code.co_filename), frame.f_code.co_firstlineno
+            identity = of_inputs(name, line, figures.identity if figures else source)[:16]
+            self.graphs[key] = Totals(identity, name, file, line, figures)
+        return self.graphs[key]
+
+    def _run(self, source: str, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            self.has_other_threads = True
+            return run()
+        if not self.is_marking:
+            return run()
+        # A graph's own Python needs no following, and a graph inside it is part of it.
+        trace, self.is_marking = sys.gettrace(), False
+        is_ours = getattr(trace, "__module__", None) == unwatched.__module__
+        if is_ours:
+            sys.settrace(None)
+        try:
+            graph, name = self._graph(source), f"{profiler.GRAPH}{next(self._serial)}"
+            call = self.calls[name] = Call(graph, *_amounts(graph.figures, inputs))
+            first = profiler.next_node_number()
+            with profiler.mark(name):
+                result = run()
+            call.nodes = range(first, profiler.next_node_number())
+            return result
+        finally:
+            self.is_marking = True
+            if is_ours:
+                sys.settrace(trace)

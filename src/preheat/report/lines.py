@@ -1,0 +1,251 @@
+"""Follows which line of the program is running, since torch's profiler only says when an operator ran.
+
+A trace function notes the time of each step to another *site*: the user's own line, and, under torch.compile, the
+lines on the stack that a graph break may be at. Nothing here can be seen by a guard.
+"""
+
+from __future__ import annotations
+
+import array
+import bisect
+import enum
+import os
+import sys
+import sysconfig
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+import preheat
+from preheat.replay import compat, trampoline
+from preheat.replay.fingerprint import is_torch_name, module_name
+from preheat.runtime import wrap
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PREHEAT = os.path.dirname(preheat.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_EVALUATOR = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
+_MODULE = os.path.join(_TORCH, "nn", "modules", "module.py")
+# The frames that Dynamo starts from when it is given one of torch's own modules.
+_STAND_INS = (trampoline.__file__, os.path.join(_TORCH, "_dynamo", "external_utils.py"))
+_DEEPEST_CHAIN = 6
+# A frame that has run for this long is no destructor or hook that an operator has called.
+_SETTLED_NANOSECONDS = 5_000_000
+
+
+class Origin(enum.Enum):
+    OWN = enum.auto()
+    LIBRARY = enum.auto()
+    # Holds the wrappers that compiled and disabled functions are called through.
+    WRAPPERS = enum.auto()
+    MODULE = enum.auto()
+    OTHER = enum.auto()
+    # Compiled from a string: the user's in a notebook or at the prompt, and generated code elsewhere.
+    STRING = enum.auto()
+
+
+class Place(NamedTuple):
+    file: str
+    module: str
+    function: str
+    line: int
+    # In code from the store, whose lines are those of the day that it was traced: the distance from its first.
+    offset: int | None = None
+
+
+class Site(NamedTuple):
+    own: Place | None = None
+    compiled: bool = False
+    # Under torch.compile: the lines on the stack, the innermost last.
+    chain: tuple[Place, ...] = ()
+    # The function under torch.compiler.disable that is running.
+    disabled: str = ""
+    # A library is being imported, which is no work of the program's.
+    importing: bool = False
+
+
+def _main_package() -> str:
+    """An installed program that is run with -m is the user's own."""
+    main = sys.modules.get("__main__")
+    top = str(getattr(main, "__package__", None) or "").partition(".")[0]
+    file = getattr(sys.modules.get(top) if top else main, "__file__", None) or "\0"
+    return os.path.dirname(file) + os.sep if top and file != "\0" else file
+
+
+def origin_of(file: str) -> Origin:
+    if file in (_EVALUATOR, wrap.__file__):
+        return Origin.WRAPPERS
+    if file == _MODULE:
+        return Origin.MODULE
+    if file in _STAND_INS:
+        return Origin.LIBRARY
+    if file.startswith((_TORCH, _PREHEAT, "<frozen ")):
+        return Origin.OTHER
+    if file.startswith("<"):
+        return Origin.STRING
+    if "site-packages" in file or "dist-packages" in file:
+        return Origin.OWN if file.startswith(_main_package()) else Origin.LIBRARY
+    return Origin.OTHER if file.startswith(_STANDARD) else Origin.OWN
+
+
+def _is_typed_in(frame: FrameType) -> bool:
+    scope = frame.f_globals
+    return scope.get("__name__") == "__main__" and not (frame.f_code.co_filename == "<string>" and "__file__" in scope)
+
+
+def _disabled_name(function: Any) -> str:
+    """Empty for what torch disables for its own ends."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, torch.nn.Module) and getattr(function, "__name__", "").endswith(("_call_impl", "__call__")):
+        return type(owner).__qualname__
+    if is_torch_name(getattr(function, "__module__", None)) and hasattr(function, "__code__"):
+        return ""
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def unwatched(function: Any) -> Any:
+    """Keeps Dynamo and preheat away from a function of ours that runs in a compiled region, and from what it calls."""
+    skip = compat.eval_frame._FrameAction.SKIP
+    compat.eval_frame.set_code_exec_strategy(function.__code__, compat.eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_replayed(code: CodeType) -> bool:
+    return "__preheat_" in "".join(code.co_names)
+
+
+def stack_of(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+class Follower:
+    """``when_due`` is called once the clock has passed ``due``, with the frame if that is a calm place to pause in."""
+
+    def __init__(self, when_due: Callable[[FrameType | None], None]) -> None:
+        self.due = 0
+        self.sites = [Site()]
+        self._when_due = when_due
+        self._numbers = {Site(): 0}
+        self._origins: dict[str, Origin] = {}
+        self._lines: dict[tuple[int, str, str, bool], dict[int, int]] = {}
+        self._current = 0
+        self._times = array.array("q", [0])
+        self._visits = array.array("q", [0])
+        self._displaced: dict[int, Any] = {}
+        self._earlier: Any = None
+        self.trace = self._on_call
+
+    def start(self) -> None:
+        self._earlier = sys.gettrace()
+        sys.settrace(None)
+        for frame in reversed(stack_of(sys._getframe())):
+            if frame.f_trace is not None:
+                self._displaced[id(frame)] = frame.f_trace
+            frame.f_trace = self._follow(frame)
+        sys.settrace(self.trace)
+
+    def stop(self) -> bool:
+        """False if another trace function had taken the place of ours."""
+        if sys.gettrace() not in (self.trace, None):
+            return False
+        was_ours = sys.gettrace() is not None
+        sys.settrace(None)
+        for frame in stack_of(sys._getframe()):
+            frame.f_trace = self._displaced.get(id(frame))
+        sys.settrace(self._earlier)
+        return was_ours
+
+    def site_at(self, nanoseconds: int) -> int:
+        return self._visits[max(0, bisect.bisect(self._times, nanoseconds) - 1)]
+
+    def forget_steps(self) -> None:
+        del self._times[:-1], self._visits[:-1]
+
+    def _number(self, site: Site) -> int:
+        if site not in self._numbers:
+            self._numbers[site] = len(self.sites)
+            self.sites.append(site)
+        return self._numbers[site]
+
+    def _step(self, site: int) -> None:
+        self._current = site
+        self._times.append(time.time_ns())
+        self._visits.append(site)
+
+    @unwatched
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        # This runs for every call in the program, and most are of no interest.
+        if self._origins.get(code.co_filename) is Origin.OTHER and code.co_name != "<module>":
+            return None
+        if time.time_ns() > self.due:
+            is_calm = code.co_name in ("_wrapped_call_impl", "compiled", "compile_wrapper")
+            self._when_due(frame.f_back if is_calm else None)
+        return self._follow(frame)
+
+    def _follow(self, frame: FrameType) -> Any:
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        origin = self._origins.get(file) or self._origins.setdefault(file, origin_of(file))
+        site = self.sites[self._current]
+        if origin is Origin.OWN or (origin is Origin.STRING and _is_typed_in(frame)):
+            return None if site.importing and name != "<module>" else self._by_line(frame, is_own=True)
+        if name == "<module>" and origin is not Origin.STRING and frame.f_globals.get("__name__") != "__main__":
+            return self._until_return(frame, Site(importing=True))
+        if origin is Origin.LIBRARY and site.compiled:
+            return self._by_line(frame, is_own=False)
+        if origin is Origin.WRAPPERS and name in ("compiled", "compile_wrapper"):
+            return self._until_return(frame, site._replace(compiled=True, disabled=""))
+        if origin is Origin.WRAPPERS and name == "_fn" and (disabled := _disabled_name(frame.f_locals.get("fn"))):
+            return self._until_return(frame, site._replace(disabled=site.disabled or disabled))
+        return None
+
+    def _until_return(self, frame: FrameType, site: Site) -> Any:
+        outer = self._current
+
+        @unwatched
+        def on_event(frame: FrameType, event: str, argument: Any) -> None:
+            if event == "return":
+                frame.f_trace = None
+                self._step(outer)
+
+        frame.f_trace_lines = False
+        self._step(self._number(site))
+        return on_event
+
+    def _by_line(self, frame: FrameType, is_own: bool) -> Any:
+        outer, code, began = self._current, frame.f_code, time.time_ns()
+        # Outside torch.compile the callers do not matter, which keeps the number of sites small.
+        around = outer if self.sites[outer].compiled or self.sites[outer].disabled else 0
+        is_stored = self.sites[outer].compiled and is_replayed(code)
+        lines = self._lines.setdefault((around, code.co_filename, code.co_qualname, is_stored), {})
+
+        def arrive(frame: FrameType) -> None:
+            line = frame.f_lineno or code.co_firstlineno
+            if line not in lines:
+                names = (code.co_filename, module_name(frame.f_globals.get("__name__")), code.co_qualname)
+                place = Place(*names, line, line - code.co_firstlineno if is_stored else None)
+                site = self.sites[around]
+                chain = (*site.chain[1 - _DEEPEST_CHAIN :], place) if site.compiled else ()
+                lines[line] = self._number(site._replace(own=place if is_own else site.own, chain=chain))
+            self._step(lines[line])
+
+        @unwatched
+        def on_event(frame: FrameType, event: str, argument: Any) -> None:
+            if event == "line":
+                arrive(frame)
+                if (now := self._times[-1]) > self.due:
+                    self._when_due(frame if now - began > _SETTLED_NANOSECONDS else None)
+            elif event == "return":
+                # A generator that goes on is followed afresh, from where it is called then.
+                frame.f_trace = None
+                self._step(outer)
+
+        arrive(frame)
+        return on_event

@@ -1,0 +1,146 @@
+"""A report as one HTML page, which has no script and loads nothing."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import html
+import math
+from importlib import resources
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jinja2
+
+from preheat.report import text
+from preheat.report.rows import Kind, Served, share
+
+if TYPE_CHECKING:
+    from preheat.report.result import Report
+
+_MAX_BARS = 24
+_LANES = 40
+_KINDS = {
+    Kind.BREAK: "graph break",
+    Kind.SKIPPED: "function skipped",
+    Kind.DISABLED: "disabled",
+    Kind.MISS: "cache miss",
+    Kind.OUTSIDE: "not compiled",
+}
+_OUTCOMES = {
+    "direct_hit": "direct hit",
+    "graph_hit": "graph hit",
+    "compile": "compile",
+    "traced": "traced, no graph",
+    "eager_fallback": "left to eager",
+    "left_to_torch": "left to torch.compile",
+    "error": "refused",
+}
+
+
+class Coverage(NamedTuple):
+    name: str
+    part: str
+    whole: str
+    captured: float
+    # Eager work under torch.compile, and not under it.
+    inside: float
+    outside: float
+
+
+class Bar(NamedTuple):
+    label: str
+    calls: int
+
+
+def _coverage(report: Report) -> list[Coverage]:
+    forms: dict[str, tuple[str, Any]] = {
+        "FLOPs": ("flops", functools.partial(text.scaled, unit="FLOP")),
+        "Time": ("seconds", text.duration),
+        "Operators": ("operators", "{:,}".format),
+    }
+    cards = []
+    for name, (field, form) in forms.items():
+        part, outside, whole = (getattr(work, field) for work in (report.in_graphs, report.outside, report.total))
+        shares = (share(each, whole) for each in (part, max(0, whole - part - outside), outside))
+        cards.append(Coverage(name, form(part), form(whole), *shares))
+    return cards
+
+
+def _bars(pairs: list[tuple[int | float, int]]) -> list[Bar]:
+    """One for each value, or for each of some equal ranges if there are many."""
+    pairs = [pair for pair in pairs if math.isfinite(pair[0])]
+    if len(pairs) <= _MAX_BARS:
+        return [Bar(f"{value:g}", calls) for value, calls in pairs]
+    low, high = min(pairs)[0], max(pairs)[0]
+    are_whole = all(value == int(value) for value, _ in pairs)
+    width = math.ceil((high - low + 1) / _MAX_BARS) if are_whole else (high - low) / (_MAX_BARS - 1) or 1
+    counts: collections.Counter[int] = collections.Counter()
+    for value, calls in pairs:
+        counts[int((value - low) // width)] += calls
+    return [Bar(f"{low + index * width:.6g}+", counts[index]) for index in range(max(counts) + 1)]
+
+
+def _lanes(report: Report) -> list[tuple[str, list[Served]]]:
+    """One for each frame, or for each rank of a job."""
+    by_rank = len({each.rank for each in report.timeline}) > 1
+    lanes: dict[str, list[Served]] = {}
+    for each in sorted(report.timeline, key=lambda each: each.rank or 0) if by_rank else report.timeline:
+        name = f"rank {each.rank}" if by_rank else each.frame
+        lanes.setdefault(name if name in lanes or len(lanes) < _LANES else "all others", []).append(each)
+    return list(lanes.items())
+
+
+def _ticks(end: float) -> list[float]:
+    """Round numbers from 0, the last of which is past the end."""
+    power = 10.0 ** math.floor(math.log10(end / 5))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5 >= end)
+    return [step * index for index in range(math.ceil(end / step) + 1)]
+
+
+def _misses(report: Report) -> list[tuple[str, int, list[tuple[str, ...]]]]:
+    examples: dict[str | None, dict[tuple[str, ...], None]] = collections.defaultdict(dict)
+    for each in report.timeline:
+        examples[each.reason][each.frame, *each.causes] = None
+    return [(reason, count, list(examples[reason])) for reason, count in report.misses.items()]
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters.update(percent=text.percent, scaled=text.scaled, duration=text.duration, counted=text.counted)
+    environment.filters["width"] = lambda part, whole=1: f"{100 * share(part, whole):.2f}%"
+    files = resources.files(__package__)
+    environment.globals["style"] = files.joinpath("page.css").read_text(encoding="utf-8")
+    return environment.from_string(files.joinpath("page.html").read_text(encoding="utf-8"))
+
+
+def render(report: Report) -> str:
+    histograms = [
+        (frame, label, bars)
+        for frame, labels in report.histograms.items()
+        for label, pairs in labels.items()
+        if (bars := _bars(pairs))
+    ]
+    return _template().render(
+        report=report,
+        total=report.total,
+        title=", ".join(dict.fromkeys(rank.job for rank in report.ranks)) or "report",
+        coverage=_coverage(report),
+        fixes=[row for row in report.uncaptured if row.kind is not Kind.OUTSIDE],
+        outside=[row for row in report.uncaptured if row.kind is Kind.OUTSIDE],
+        lanes=_lanes(report),
+        ticks=_ticks(max([0.01, *(each.start + each.seconds for each in report.timeline)])),
+        misses=_misses(report),
+        histograms=histograms,
+        remarks=text.remarks(report),
+        kinds=_KINDS,
+        outcomes=_OUTCOMES,
+    )
+
+
+def framed(report: Report) -> str:
+    """For a notebook, whose own styles the page must not touch."""
+    style = "width: 100%; height: 48rem; border: 0"
+    return f'<iframe sandbox style="{style}" srcdoc="{html.escape(render(report))}"></iframe>'

@@ -1,0 +1,126 @@
+"""Sees operators through torch's profiler, which changes neither dispatch nor guards, and reads its events."""
+
+from __future__ import annotations
+
+import functools
+import os
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._C import _autograd, _profiler
+
+from preheat.fx import GraphError, operator_flops
+from preheat.fx.operators import has_formula
+from preheat.replay import compat
+from preheat.report.lines import is_replayed, stack_of
+
+GRAPH = "preheat graph "
+COMPILING = "preheat compiling"
+NODE = "autograd::engine::evaluate_function: "
+
+_CPU = {_profiler.ProfilerActivity.CPU}
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# The parts of torch that call the user's code without being inside an operator.
+_PLAIN_CALLERS = tuple(
+    _TORCH + name.replace("/", os.sep)
+    for name in ("nn/", "optim/", "amp/", "distributed/", "multiprocessing/", "utils/_contextlib", "utils/data/")
+) + tuple(os.path.join(_TORCH, "_dynamo", name) for name in ("eval_frame.py", "external_utils.py"))
+_NOT_OPERATORS = ("autograd::", "torch::", "profiler::")
+
+mark = _profiler._RecordFunctionFast
+collect = _autograd._enable_record_function
+next_node_number = _autograd._get_sequence_nr
+is_running = _autograd._profiler_enabled
+
+
+def start() -> None:
+    details = _profiler._ExperimentalConfig(disable_external_correlation=True)
+    config = _profiler.ProfilerConfig(_profiler.ProfilerState.KINETO, True, False, False, False, False, details)
+    # Unless it is told otherwise when it is first used, Kineto prints a line at each start and stop.
+    was_set = "KINETO_LOG_LEVEL" in os.environ
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    try:
+        _autograd._prepare_profiler(config, _CPU)
+    finally:
+        if not was_set:
+            del os.environ["KINETO_LOG_LEVEL"]
+    # Without the user's own scopes, which may stay open for the whole of a program.
+    _autograd._enable_profiler(config, _CPU, {_profiler.RecordScope.FUNCTION, _profiler.RecordScope.BACKWARD_FUNCTION})
+
+
+def stop() -> Batch:
+    return Batch(_autograd._disable_profiler())
+
+
+def can_restart(frame: FrameType) -> bool:
+    """An event that began before a restart and ended after it would write to memory that torch has freed."""
+    if torch._C._current_graph_task_id() != -1:
+        return False
+    rewritten = getattr(compat.loaded("torch._dynamo.utils"), "orig_code_map", ())
+    for code in (each.f_code for each in stack_of(frame)):
+        if code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_PLAIN_CALLERS):
+            return False
+        # torch keeps an event open around each frame that runs rewritten code.
+        if code in rewritten or is_replayed(code):
+            return False
+        if code.co_name == "__torch_dispatch__":
+            return False
+    return True
+
+
+@functools.cache
+def is_operator(name: str) -> bool:
+    return "::" in name and " " not in name and not name.startswith(_NOT_OPERATORS)
+
+
+def operators_in(event: Any) -> int:
+    return sum(1 if is_operator(each.name) else operators_in(each) for each in event.children)
+
+
+class Batch:
+    """The events between one start and stop."""
+
+    def __init__(self, result: Any) -> None:
+        self.roots = result.experimental_event_tree()
+        self.uncounted: set[str] = set()
+        self._result = result
+        self._may_have_flops: dict[str, bool] = {}
+
+    @functools.cached_property
+    def _details(self) -> dict[int, Any]:
+        """The tree lacks lists of numbers, such as a convolution's strides."""
+        return {each.correlation_id(): each for each in self._result.events()}
+
+    def _arguments(self, event: Any) -> list[Any]:
+        def shape(value: Any) -> Any:
+            return tuple(map(shape, value)) if isinstance(value, list) else getattr(value, "sizes", value)
+
+        given = [shape(each) for each in event.extra_fields.inputs]
+        numbers = self._details[event.correlation_id].concrete_inputs() if None in given else ()
+        return [numbers[i] if each is None and i < len(numbers) else each for i, each in enumerate(given)]
+
+    def _is_heavy(self, name: str) -> bool:
+        if name not in self._may_have_flops:
+            self._may_have_flops[name] = is_operator(name) and (has_formula(name) or operator_flops(name, ()) is None)
+        return self._may_have_flops[name]
+
+    def flops(self, event: Any) -> int:
+        """Those of the outermost operators that have a formula, at or below an event."""
+        name = event.name
+        if name == COMPILING:
+            return 0
+        if not self._is_heavy(name):
+            return self.flops_below(event)
+        try:
+            flops = operator_flops(name, self._arguments(event))
+        except GraphError:
+            flops = None
+        if flops is not None:
+            return int(flops)
+        if not (below := self.flops_below(event)):
+            self.uncounted.add(name)
+        return below
+
+    def flops_below(self, event: Any) -> int:
+        return sum(self.flops(each) for each in event.children if not each.name.startswith(GRAPH))

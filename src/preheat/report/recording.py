@@ -1,0 +1,303 @@
+"""Takes a report: runs the profiler, the follower and the meter together, and keeps compiling out of all three."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from preheat.counters import Outcome
+from preheat.notices import logger
+from preheat.replay import compat, meter
+from preheat.replay.torch_loader import replaced
+from preheat.report import profiler, result
+from preheat.report.causes import Causes
+from preheat.report.errors import ReportError
+from preheat.report.graphs import Meter
+from preheat.report.imports import after_import
+from preheat.report.ledger import Ledger
+from preheat.report.lines import Follower
+from preheat.report.result import Histograms, Report
+from preheat.report.rows import Eager, Graph, Rank, added_counts
+from preheat.report.timeline import Timeline
+from preheat.runtime import events, jobs
+from preheat.runtime.serve import Visit
+
+# The profiler's events are added up and dropped this often, which bounds their memory.
+BATCH_NANOSECONDS = 200_000_000
+_RETRY_NANOSECONDS = 1_000_000
+# After this many more lines and calls with no place where that is safe, the profiler stops until there is one.
+MAX_OVERDUE_STEPS = 300_000
+_THREAD_MARK = "preheat thread"
+
+active: Recording | None = None
+_has_inherited_profiler = False
+
+
+def _histograms() -> Histograms:
+    name = "preheat.runtime.profiling"
+    return importlib.import_module(name).histograms() if importlib.util.find_spec(name) else {}
+
+
+class Recording:
+    def __init__(self, began: float | None = None) -> None:
+        self.timeline = Timeline(time.time() if began is None else began)
+        self.thread = threading.get_ident()
+        self._follower = Follower(self._when_due)
+        self._meter = Meter()
+        self._ledger = Ledger(self._meter, self._follower.site_at)
+        self._patches = contextlib.ExitStack()
+        self._histograms: Histograms = {}
+        self._notes: set[str] = set()
+        self._overdue_steps = self._next_attempt = self._pauses = self._traces = 0
+        self._is_profiling = self._is_yielding = self._has_marks = self._watches_dynamo = False
+
+    def start(self) -> None:
+        global active, _has_inherited_profiler
+        if _has_inherited_profiler:
+            _has_inherited_profiler = False
+            profiler.stop()
+            profiler.collect(True)
+        if profiler.is_running():
+            raise ReportError("a report cannot begin inside torch.profiler: a thread can have only one profiler")
+        active = self
+        self._histograms = _histograms()
+        events.listeners.append(self.timeline.add_event)
+        self._patches.callback(events.listeners.remove, self.timeline.add_event)
+        self._watch_store()
+        self._make_way_for_other_profilers()
+        _watch_dynamo_once_imported()
+        self._meter.start()
+        self._resume()
+        self._follower.start()
+
+    def stop(self) -> Report:
+        global active
+        if not self._follower.stop():
+            self._notes.add("Another trace function, such as a debugger's, took over, so some lines are wrong.")
+        self._suspend()
+        self._meter.stop()
+        self._patches.close()
+        active = None
+        return self._report()
+
+    def abandon(self) -> None:
+        """In a forked child, whose copy of the measurements nobody will read."""
+        global active, _has_inherited_profiler
+        self._follower.stop()
+        self._meter.stop()
+        self._patches.close()
+        if self._is_profiling and threading.get_ident() == self.thread:
+            profiler.collect(False)
+            _has_inherited_profiler = True
+        active, self._is_profiling = None, False
+
+    def _resume(self) -> None:
+        profiler.start()
+        with profiler.mark(_THREAD_MARK):
+            self._is_profiling = self._meter.is_marking = True
+        self._follower.due = time.time_ns() + BATCH_NANOSECONDS
+
+    def _suspend(self) -> None:
+        was_profiling, self._is_profiling, self._meter.is_marking = self._is_profiling, False, False
+        try:
+            if was_profiling:
+                batch = profiler.stop()
+                thread = next((each.start_tid for each in batch.roots if each.name == _THREAD_MARK), None)
+                self._ledger.add(batch, thread, self._has_marks or bool(self._meter.calls))
+        except Exception as error:
+            # This runs between two lines of the user's program.
+            logger.debug("a batch of events was lost", exc_info=True)
+            self._notes.add(f"Part of the run was not measured ({type(error).__name__}: {error}).")
+        self._has_marks, self._overdue_steps = False, 0
+        self._meter.calls.clear()
+        self._follower.forget_steps()
+
+    def _when_due(self, frame: FrameType | None) -> None:
+        """Starts a new batch where that is safe. Until then this is called at every step."""
+        self._overdue_steps += 1
+        if frame is not None and not self._is_yielding and time.time_ns() > self._next_attempt:
+            self._next_attempt = time.time_ns() + _RETRY_NANOSECONDS
+            if profiler.can_restart(frame):
+                self._suspend()
+                if not profiler.is_running():
+                    self._resume()
+        if self._overdue_steps > MAX_OVERDUE_STEPS:
+            if self._is_profiling:
+                self._notes.add("Part of a very long call was not measured, to bound memory.")
+            self._suspend()
+
+    def _make_way_for_other_profilers(self) -> None:
+        owner = torch.autograd.profiler
+
+        def patch(name: str, yields: bool) -> None:
+            original = getattr(owner, name)
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                self._is_yielding, self._follower.due = yields, 0
+                if yields and threading.get_ident() == self.thread:
+                    self._notes.add("What ran under the program's own torch.profiler was not measured.")
+                    with self._not_following():
+                        self._suspend()
+                return original(*args, **kwargs)
+
+            self._patches.enter_context(replaced(owner, name, call))
+
+        patch("_prepare_profiler", yields=True)
+        patch("_enable_profiler", yields=True)
+        patch("_disable_profiler", yields=False)
+
+    @contextlib.contextmanager
+    def _not_following(self) -> Iterator[None]:
+        is_following = sys.gettrace() is self._follower.trace
+        if is_following:
+            sys.settrace(None)
+        try:
+            yield
+        finally:
+            if is_following and active is self:
+                sys.settrace(self._follower.trace)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """What is run in order to trace, compile or load is not the program's work."""
+        if self._pauses or threading.get_ident() != self.thread:
+            yield
+            return
+        started, traces = time.perf_counter(), self._traces
+        with self._not_following(), profiler.mark(profiler.COMPILING):
+            was_marking, self._meter.is_marking, self._pauses = self._meter.is_marking, False, 1
+            profiler.collect(not self._is_profiling)
+            try:
+                yield
+            finally:
+                profiler.collect(True)
+                self._meter.is_marking, self._pauses, self._has_marks = was_marking, 0, True
+                if self._traces > traces:
+                    self.timeline.compile_seconds += time.perf_counter() - started
+                else:
+                    self.timeline.load_seconds += time.perf_counter() - started
+                self._meter.wrap_new_graphs()
+
+    def _watch_store(self) -> None:
+        serve = Visit.serve
+
+        def serving(visit: Visit, *args: Any, **kwargs: Any) -> Any:
+            with self._paused():
+                return serve(visit, *args, **kwargs)
+
+        self._patches.enter_context(replaced(Visit, "serve", serving))
+
+    def watch_dynamo(self) -> None:
+        """Dynamo's own callbacks would do, if torch.compiler.reset() did not remove them."""
+        if self._watches_dynamo:
+            return
+        from preheat.record import notes
+
+        notes.install()
+        self._watches_dynamo = True
+        handler = sys.modules["torch._dynamo.callback"].CompilationCallbackHandler
+        announce = handler.install_callbacks
+
+        @contextlib.contextmanager
+        def compiling(owner: Any, trigger: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+            is_stock, started = not self._pauses and threading.get_ident() == self.thread, time.time()
+            frame = meter.last_traced if trigger.name == "DYNAMO" else f"({trigger.name.lower().replace('_', ' ')})"
+            try:
+                with self._paused(), announce(owner, trigger, *args, **kwargs):
+                    self._traces += 1
+                    yield
+            finally:
+                if is_stock:
+                    self.timeline.add(started, time.time() - started, frame, Outcome.COMPILE)
+
+        self._patches.enter_context(replaced(handler, "install_callbacks", compiling))
+
+    def _eager_rows(self) -> Iterator[Eager]:
+        causes = Causes(self._meter.shelf.breaks(), self.timeline.missed_frames)
+        for number, spent in self._ledger.spent.items():
+            site = self._follower.sites[number]
+            if not site.importing:
+                yield Eager(
+                    **causes.explain(site),
+                    operators=spent.calls.total(),
+                    seconds=spent.nanoseconds / 1e9,
+                    flops=spent.flops,
+                    calls=added_counts(spent.calls),
+                )
+
+    def _graph_rows(self) -> Iterator[Graph]:
+        for graph in self._meter.graphs.values():
+            if graph.calls:
+                yield Graph(**{name: getattr(graph, name) for name in Graph.__struct_fields__})
+                self._ledger.uncounted.update(graph.figures.uncounted if graph.figures else ())
+                if graph.figures is None:
+                    self._notes.add(
+                        "Some graphs were compiled where preheat did not see them. "
+                        "Their figures are those of the operators that they call, without fused kernels."
+                    )
+
+    def _report(self) -> Report:
+        if self._meter.has_other_threads:
+            self._notes.add("Graphs also ran on other threads. Only the thread that takes a report is measured.")
+        before = {
+            frame: {label: [(value, -calls) for value, calls in pairs] for label, pairs in labels.items()}
+            for frame, labels in self._histograms.items()
+        }
+        graphs = list(self._graph_rows())
+        report = Report(
+            graphs=graphs,
+            uncaptured=list(self._eager_rows()),
+            timeline=self.timeline.served,
+            misses=added_counts(self.timeline.misses),
+            histograms=result.added_histograms([_histograms(), before]),
+            uncounted=list(self._ledger.uncounted),
+            notes=list(self._notes),
+        )
+        rank = Rank(
+            job=jobs.name(),
+            rank=self.timeline.rank(),
+            in_graphs=report.in_graphs,
+            total=report.total,
+            graph_calls=report.graph_calls,
+            hits=self.timeline.outcomes[Outcome.DIRECT_HIT] + self.timeline.outcomes[Outcome.GRAPH_HIT],
+            compiles=self.timeline.outcomes[Outcome.COMPILE],
+            compile_seconds=self.timeline.compile_seconds,
+            load_seconds=self.timeline.load_seconds,
+        )
+        report.ranks.append(rank)
+        return report
+
+
+_awaits_dynamo = False
+
+
+def _watch_dynamo_once_imported() -> None:
+    global _awaits_dynamo
+
+    def watch() -> None:
+        if active is not None:
+            active.watch_dynamo()
+
+    if compat.loaded("torch._dynamo") is not None:
+        watch()
+    elif not _awaits_dynamo:
+        _awaits_dynamo = True
+        after_import("torch._dynamo", watch)
+
+
+def _abandon() -> None:
+    if active is not None:
+        active.abandon()
+
+
+os.register_at_fork(after_in_child=_abandon)

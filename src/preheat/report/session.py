@@ -1,0 +1,73 @@
+"""``measure()``."""
+
+from __future__ import annotations
+
+import threading
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from preheat.report.errors import ReportError
+from preheat.report.result import Report, combine
+
+if TYPE_CHECKING:
+    from preheat.report.recording import Recording
+
+_open: list[Session] = []
+
+
+class Session:
+    """One inside another takes over for its time, and then hands over what it has measured."""
+
+    def __init__(self, began: float | None = None) -> None:
+        self._began = began
+        self._report = Report()
+        self._parts: list[Report] = []
+        self._recording: Recording | None = None
+
+    def _record(self) -> None:
+        from preheat.report.recording import Recording
+
+        self._recording = Recording(self._began)
+        self._began = self._recording.timeline.began
+        self._recording.start()
+
+    def __enter__(self) -> Report:
+        import torch
+
+        from preheat.replay import compat
+        from preheat.report import recording
+
+        if not compat.is_tested():
+            raise ReportError(f"reports need a tested version of torch, and {torch.__version__} is not one")
+        if recording.active is None:
+            # Any that are left belong to the process that this one was forked from.
+            _open.clear()
+        elif recording.active.thread != threading.get_ident():
+            raise ReportError("a report is being taken on another thread, and a process can take only one at a time")
+        else:
+            _open[-1]._parts.append(recording.active.stop())
+        self._report, self._parts = Report(), []
+        try:
+            self._record()
+        except ReportError:
+            if _open:
+                _open[-1]._record()
+            raise
+        _open.append(self)
+        return self._report
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        from preheat.report import recording
+
+        if recording.active is None or recording.active is not self._recording:
+            return
+        whole = combine([*self._parts, recording.active.stop()])
+        whole.ranks = [replace(rank, runs=1) for rank in whole.ranks]
+        for name in Report.__struct_fields__:
+            setattr(self._report, name, getattr(whole, name))
+        _open.remove(self)
+        if _open:
+            _open[-1]._parts.append(whole)
+            _open[-1]._record()
