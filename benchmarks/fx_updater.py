@@ -99,6 +99,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.repeats < 1 or options.nodes < 10 * options.repeats:
         parser.error("there must be at least one repeat, and ten nodes for each")
+    # Both updaters import and cache things on first use.
+    measure(50, 1)
     seconds = measure(options.nodes, options.repeats)
     table = Table("", OURS, TORCH, "ratio", title=f"CPU time, {options.nodes:,} nodes, torch {torch.__version__}")
     for title, row in seconds.items():

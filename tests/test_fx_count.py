@@ -11,9 +11,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
 from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._higher_order_ops.flex_attention import flex_attention as flex_operator
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import _create_empty_block_mask, flex_attention
 
 import preheat
 from preheat import fx
@@ -45,6 +46,34 @@ def aten_graph(function, *args, mode="fake"):
 
 def exported(function, *args):
     return torch.export.export(Calls(function), args)
+
+
+def lowered(function, *args):
+    """The graph that AOTAutograd makes of Dynamo's."""
+    graphs = []
+
+    class Enough(Exception):
+        pass
+
+    def keep(graph, _):
+        graphs.append(graph)
+        raise Enough
+
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match="Enough"):
+        torch.compile(function, backend=aot_autograd(fw_compiler=keep))(*args)
+    return graphs[0]
+
+
+def flex_training_graph():
+    """Through the operator itself, since the public function refuses gradients on CPU."""
+
+    def step(q, k, v, table):
+        mask = _create_empty_block_mask(q, k).as_tuple()
+        out = flex_operator(q, k, v, lambda s, b, h, i, j, table: s * table, mask, 1.0, {}, (table,), ())[0]
+        return torch.autograd.grad(out.sum(), (q, k, v))
+
+    return aten_graph(step, *(rand(1, heads, 4, 8, requires_grad=True) for heads in (4, 2, 2)), rand(()))
 
 
 def training_flops(function, *args):
@@ -114,6 +143,19 @@ def test_backward_is_counted(case, ratio):
     assert training_flops(function, *(rand(each, requires_grad=True) for each in shapes)) == [forward, forward * ratio]
 
 
+def test_backward_of_flex_attention_is_counted():
+    assert fx.count_flops(flex_training_graph()) == 2 * 4 * 4 * 4 * (2 * 8 + 5 * 8)
+
+
+def test_backward_of_a_recurrent_layer_is_counted():
+    def step(x, *weights):
+        out = torch.lstm(x, [torch.zeros(1, 2, 5)] * 2, weights, True, 1, 0.0, True, False, False)[0]
+        return torch.autograd.grad(out.sum(), (x, *weights))
+
+    graph = aten_graph(step, rand(3, 2, 4, requires_grad=True), *nn.LSTM(4, 5).parameters(), mode="real")
+    assert fx.count_flops(graph) == 3 * (2 * 6 * 20 * 9)
+
+
 def test_backward_counts_only_the_gradients_that_are_wanted():
     function, (x, w), forward = CLOSED_FORMS["grouped"]
     assert training_flops(function, rand(x), rand(w, requires_grad=True)) == [forward, forward]
@@ -142,11 +184,11 @@ def test_float_that_varies_is_no_obstacle():
     assert seen == [((), 128)]
 
 
+@pytest.mark.libraries
 def test_resnet_50_is_8_2_gigaflops():
-    from transformers import ResNetConfig, ResNetForImageClassification
-
+    transformers = pytest.importorskip("transformers")
     with torch.device("meta"):
-        model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()
+        model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)).eval()
         graph = aten_graph(lambda x: model(x).logits, torch.empty(1, 3, 224, 224))
     assert fx.count_flops(graph) == pytest.approx(8.2e9, rel=0.01)
 
@@ -309,6 +351,18 @@ def test_users_formula_counts_a_custom_operator(trace, formulas):
     fx.register_flops("fx_test::smooth")(lambda x, rounds: x[2])
     with pytest.raises(fx.GraphError, match="formula for fx_test::smooth raised IndexError"):
         fx.count_flops(graph)
+
+
+@torch.library.custom_op("fx_test::accumulate", mutates_args=["total"])
+def accumulate(total: torch.Tensor, x: torch.Tensor) -> None:
+    total += x
+
+
+def test_users_formula_counts_an_operator_that_mutates_after_it_is_functionalized(formulas):
+    fx.register_flops(accumulate)(lambda total, x: total[0] * x[0])
+    graph = lowered(lambda total, x: accumulate(total[:3], x), rand(5), rand(3))
+    assert "auto_functionalized" in graph.code
+    assert fx.count_flops(graph) == 9
 
 
 def test_users_formula_counts_a_module(formulas):

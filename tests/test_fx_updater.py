@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from test_fx_count import SUBGRAPHS, aten_graph, block, dynamo_graph
+from test_fx_count import SUBGRAPHS, aten_graph, block, dynamo_graph, flex_training_graph, lowered
 from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
@@ -240,22 +240,6 @@ def loop(x, w):
 HIGHER_ORDER = {name: function for name, (function, _) in SUBGRAPHS.items()} | {"while_loop": loop}
 
 
-def lowered(function, *args):
-    graphs = []
-
-    class Enough(Exception):
-        pass
-
-    def keep(graph, _):
-        graphs.append(graph)
-        raise Enough
-
-    torch._dynamo.reset()
-    with pytest.raises(Exception, match="Enough"):
-        torch.compile(function, backend=torch._dynamo.backends.common.aot_autograd(fw_compiler=keep))(*args)
-    return graphs[0]
-
-
 # AOTAutograd inlines a checkpoint.
 @pytest.mark.parametrize(
     ("case", "trace"),
@@ -299,6 +283,28 @@ def test_edit_in_a_shared_subgraph_reaches_every_caller(trace):
     odd.update_arg(1, [1, 1])
     updater.update()
     assert_agrees_with_full_run(graph)
+
+
+def test_subgraphs_of_the_backward_of_flex_attention_are_followed():
+    graph = flex_training_graph()
+    updater = fx.FakeTensorUpdater(graph)
+    for node in graph.graph.find_nodes(op="placeholder"):
+        insert(node, aten.to.dtype, torch.float64)
+    updater.update()
+    assert value(graph.joint_graph0.graph.output_node().args[0][0]).dtype == torch.float64
+    assert {value(node).dtype for node in graph.graph.output_node().args[0]} == {torch.float64}
+
+
+def test_subgraph_that_inductor_wraps_for_ordering_is_followed():
+    from torch._inductor.fx_passes.control_dependencies import preserve_node_ordering
+
+    graph = aten_graph(lambda x, y: (x.sin(), y.cos().exp()), rand(3), rand(4))
+    preserve_node_ordering(graph.graph, {find(graph, aten.cos.default)[0]: find(graph, aten.sin.default)})
+    updater = fx.FakeTensorUpdater(graph)
+    insert(graph.graph.find_nodes(op="placeholder")[1], aten.repeat.default, [2])
+    updater.update()
+    (child,) = graph.children()
+    assert value(find(child, aten.cos.default)[0]).shape == value(find(graph, aten.exp.default)[0]).shape == (8,)
 
 
 def test_node_is_run_in_the_modes_that_surround_it():

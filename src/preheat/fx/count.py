@@ -239,12 +239,11 @@ def _is_zero(times: Any) -> bool:
 
 
 def _own_keywords(operator: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A functionalized call names each tensor that it mutates by its place in a list, and by a view of that."""
-    own = {}
-    for argument in getattr(getattr(operator, "_schema", None), "arguments", ()):
-        name = argument.name
-        if name in kwargs:
-            own[name] = kwargs[name]
-        elif (base := kwargs.get(f"_{name}_base_index")) is not None:
-            own[name] = kwargs.get(f"_{name}_size", kwargs["_all_bases"][base])
+    """A functionalized call describes each tensor that it mutates as a view of one in a list."""
+    from torch._higher_order_ops.auto_functionalize import get_mutable_args, read_view_information_from_args
+
+    own = dict(kwargs)
+    if (bases := own.pop("_all_bases", None)) is not None and isinstance(operator, OpOverload):
+        views = read_view_information_from_args(*get_mutable_args(operator), own, bases)
+        own |= map_aggregate(views, lambda view: view and view.regenerate_view(bases))
     return own
