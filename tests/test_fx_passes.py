@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import operator
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -111,6 +113,24 @@ def test_pass_may_add_a_constant(add):
 
     x = rand(3, 4)
     torch.testing.assert_close(compiled(lambda x: torch.sin(x), [shift], "inductor")(x), x.sin() + torch.arange(4.0))
+
+
+def test_added_constant_outlives_the_module_that_it_was_added_to():
+    added = []
+
+    def add_to_a_copy(graph):
+        graph = copy.deepcopy(graph)
+        graph.register_buffer("offset", torch.ones(3))
+        added.append(weakref.ref(graph.offset))
+        return graph
+
+    def backend(graph, inputs):
+        fx.run_passes(graph, [add_to_a_copy], inputs)
+        return graph
+
+    torch.compile(lambda x: x.sin(), backend=backend)(rand(3))
+    gc.collect()
+    assert added[0]() is not None
 
 
 def test_pass_may_add_a_layer_that_trains():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -127,3 +128,7 @@ def _lift_new_tensors(module: GraphModule) -> None:
     held = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     added = {name: ConstantSource(f"added_by_a_pass_{index}") for index, (name, _) in enumerate(held)}
     module._param_name_to_source = added | sources
+    tensors = [tensor for name, tensor in held if name not in sources]
+    if tensors and (trace := torch._guards.TracingContext.try_get()) and trace.traced_code:
+        # A graph loaded from the store holds its lifted inputs weakly, and nothing but this module has these.
+        weakref.finalize(trace.traced_code[0], tensors.clear)
