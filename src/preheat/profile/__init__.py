@@ -1,0 +1,34 @@
+"""Shape profiles: which sizes a program's compiled functions meet, and how often. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from preheat.profile.file import ProfileError, read, write
+    from preheat.profile.model import Profile, merge
+    from preheat.profile.planning import plan
+
+__all__ = ["Profile", "ProfileError", "current", "exchange", "merge", "plan", "read", "write"]
+
+# A warm start imports this package to record, and needs none of these.
+_LAZY = {"ProfileError": "file", "read": "file", "write": "file", "Profile": "model", "merge": "model", "plan": "planning"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def current() -> Profile:
+    """This job's profile: what the store holds, and what this process has recorded since."""
+    profile: Profile = importlib.import_module("preheat.runtime.profiling").everything()
+    return profile
+
+
+def exchange(group: Any = None) -> Profile:
+    """Merge the profiles of all ranks over a process group, and steer by the result. Every rank must call it."""
+    profile: Profile = importlib.import_module("preheat.runtime.ranks").exchange_profiles(group)
+    return profile

@@ -1,0 +1,81 @@
+"""Lets a static variant go before a dynamic one that fits the same call.
+
+torch's evaluator tries the variant that it used last, so a dynamic one has to turn those calls down itself.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from preheat.entry.records import Entry
+from preheat.errors import Damaged
+from preheat.profile.histogram import Shape, Signature
+from preheat.replay import compat, verdict
+from preheat.replay.compat import Frame
+from preheat.replay.lookup import Candidate
+from preheat.runtime.signatures import Parameters, Reader, Reading, signature_of
+
+_MAX_REMEMBERED = 4096
+
+
+def _is_for(seen_sizes: Mapping[str, str], signature: Signature) -> bool:
+    compared = [(json.loads(seen_sizes[source]), value) for source, value in signature if source in seen_sizes]
+    return bool(compared) and all(
+        size == list(value.sizes) if isinstance(value, Shape) else scalar == value for (scalar, size, _), value in compared
+    )
+
+
+class DynamicVariant:
+    """A variant that is loaded, and the stored static ones that it gives way to."""
+
+    def __init__(self, guards: Any, entry: Entry) -> None:
+        self._guards = guards
+        self._kind = (entry.code, entry.options, entry.ambient)
+        self._reader = Reader(Parameters())
+        self._considered: set[str] = set()
+        self._static: dict[str, Mapping[str, str]] = {}
+        self._accepted: dict[Reading, bool] = {}
+        self._is_guarded = False
+
+    def give_way_to(self, candidates: Iterable[Candidate], but: Signature = ()) -> None:
+        """``but`` is a call that this variant serves because no static one did."""
+        for candidate in candidates:
+            entry = candidate.entry
+            if entry.dynamic_dims or not entry.program or candidate.key in self._considered:
+                continue
+            self._considered.add(candidate.key)
+            if (entry.code, entry.options, entry.ambient) == self._kind and not candidate.shortfalls:
+                try:
+                    if candidate.body and not _is_for(candidate.body.seen_sizes, but):
+                        self._static = self._static | {candidate.key: candidate.body.seen_sizes}
+                except Damaged:
+                    continue  # A call that needs the entry will report it.
+        self._accepted = {}
+        if self._static and not self._is_guarded:
+            self._is_guarded = True
+            self._guards.root.add_lambda_guard(self._accepts, ["a static variant goes first for these sizes"], None)
+
+    def _accepts(self, local: Mapping[str, Any]) -> bool:
+        reading = self._reader.read((), local)
+        accepted = self._accepted.get(reading)
+        if accepted is None:
+            signature = signature_of(reading)
+            accepted = not any(_is_for(each, signature) for each in self._static.values())
+            if len(self._accepted) < _MAX_REMEMBERED:
+                self._accepted[reading] = accepted
+        return accepted
+
+    def take_back(self, frame: Frame, name: str) -> Any:
+        """If this variant turned down a call that no static one then took: a verdict that serves it after all."""
+        if not self._static or self._accepts(frame.f_locals):
+            return None
+        before, signature = self._static, self._reader.signature((), frame.f_locals)
+        self._static, self._accepted = {key: it for key, it in before.items() if not _is_for(it, signature)}, {}
+        for loaded in compat.eval_frame._debug_get_cache_entry_list(frame.f_code):
+            if loaded.guard_manager is self._guards and self._guards.check(frame.f_locals):
+                # For this call alone. The next one finds the variant itself.
+                return verdict.run(loaded.code, verdict.ReplayedGuards(lambda local: False, frame, {}), name)
+        self._static, self._accepted = before, {}
+        return None
