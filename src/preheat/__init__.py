@@ -10,6 +10,7 @@ from preheat.errors import CacheMiss, PreheatError, PreheatWarning, SettingsErro
 from preheat.settings import configure
 
 if TYPE_CHECKING:
+    from preheat.runtime.ahead import warm_up
     from preheat.runtime.api import compile
     from preheat.runtime.install import install, load_ipython_extension
     from preheat.runtime.stores import flush
@@ -27,6 +28,7 @@ __all__ = [
     "install",
     "load_ipython_extension",
     "stats",
+    "warm_up",
 ]
 
 _LAZY = {
@@ -34,6 +36,7 @@ _LAZY = {
     "flush": "preheat.runtime.stores",
     "install": "preheat.runtime.install",
     "load_ipython_extension": "preheat.runtime.install",
+    "warm_up": "preheat.runtime.ahead",
 }
 
 

@@ -70,6 +70,12 @@ def parse_bytes(value: object) -> int:
     return round(_amount(_BYTE_UNITS, "500MB or 10GB")(value))
 
 
+def _count(value: object) -> int:
+    if not str(value).strip().isdecimal():
+        raise ValueError("expected a whole number")
+    return int(str(value))
+
+
 def _setting(default: Any, parse: Callable[[object], object], about: str) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse, "about": about})
 
@@ -83,6 +89,7 @@ class Settings:
     tag: str = _setting("", _text, "keeps profiles of one job apart")
     read_profile: str | None = _setting(None, _text, "a named profile to steer by, beside the job's")
     write_profile: str | None = _setting(None, _text, "a named profile to record to, beside the job's")
+    static_budget: int = _setting(3, _count, "static variants to try for each frame's hot shapes (default: 3)")
     max_size: int = _setting(10**10, parse_bytes, "size past which the local store evicts (default: 10GB)")
     timeout: float = _setting(1.5, parse_seconds, "longest wait for the remote store (default: 1.5 s)")
     lease_wait: float = _setting(300.0, parse_seconds, "longest wait for another process's compile (default: 300 s)")

@@ -36,6 +36,8 @@ def run(job):
 
     preheat.install()
     runpy.run_path(os.path.abspath(job["argv"][0]), run_name="__main__")
+    # A fork ends without atexit.
+    preheat.flush()
 
 
 def serve():

@@ -6,9 +6,10 @@ agree on their inputs, ranks, layouts and static sizes, and on where a dynamic s
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from preheat.profile import histogram
@@ -24,6 +25,8 @@ _HOT_CALLS = 3
 # Below this chance, a mix of ones and larger sizes that was never seen is not planned for.
 _LEAST_CHANCE = 1e-4
 _MOST_FREE_SIZES = 4
+# Beside the plan: variants that guards split off, and those that another grad mode or dtype calls for.
+_SPARE_VARIANTS = 4
 
 # For each input: its source, its sizes or value, and its strides if it is not contiguous.
 Pattern = tuple[tuple[str, tuple[Atom, ...] | Atom, tuple[Atom, ...]], ...]
@@ -48,12 +51,9 @@ class Variant:
         ]
         return ", ".join(shown) or "no sizes"
 
-    @property
+    @functools.cached_property
     def typical(self) -> Signature:
-        """The signature to tune for: half of all the work is in calls no larger."""
-        ranked = sorted(self.rows, key=histogram.work)
-        sums = list(itertools.accumulate(histogram.work(it) * self.rows[it].calls for it in ranked))
-        return next(it for it, done in zip(ranked, sums, strict=True) if 2 * done >= sums[-1])
+        return typical(self.rows)
 
     def edges(self) -> list[Signature]:
         """The signatures most likely to fall outside the guards of a graph compiled for the typical one."""
@@ -66,6 +66,13 @@ class Variant:
             if histogram.work(corner) <= 2 * histogram.work(ranked[-1]):
                 found.append(corner)
         return list(dict.fromkeys(found))
+
+
+def typical(rows: Histogram) -> Signature:
+    """The signature to tune for: half of all the work is in calls no larger."""
+    ranked = sorted(rows, key=histogram.work)
+    sums = list(itertools.accumulate(histogram.work(it) * rows[it].calls for it in ranked))
+    return next(it for it, done in zip(ranked, sums, strict=True) if 2 * done >= sums[-1])
 
 
 def resized(signature: Signature, sizes: Mapping[Axis, int]) -> Signature:
@@ -137,6 +144,11 @@ def variants_of(name: str, frame: FrameProfile, budget: int = STATIC_BUDGET) -> 
     }
     hot = sorted((it for it in heat if heat[it] >= _HOT_SHARE), key=lambda it: -heat[it])[:budget]
     return general + [variant(pattern_of(it, {}), {it: frame.rows[it]}, static=True) for it in hot]
+
+
+def room_for(variants: Iterable[Variant]) -> int:
+    """The recompile limit that a plan needs. A static variant is loaded twice: to be timed, and to serve."""
+    return _SPARE_VARIANTS + sum(1 + variant.static for variant in variants)
 
 
 def plan(profile: Profile, budget: int = STATIC_BUDGET) -> list[Variant]:

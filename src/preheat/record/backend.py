@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +22,8 @@ from preheat.entry.digest import ContentDigest, of_content, of_inputs
 from preheat.entry.program import TorchProgram, kernels_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
-from preheat.record import kernels, program
+from preheat.record import kernels, program, steering
+from preheat.record.order import Order
 from preheat.record.containment import Containment
 from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
@@ -30,6 +32,10 @@ from preheat.store import activity
 from preheat.store.cache import Cache
 
 Compile = Callable[[GraphModule, Sequence[Any]], Any]
+
+# A stored graph is compiled again only if the profile's sizes are this many times its own, or the other way round.
+_WORTH_TUNING_AGAIN = 16
+_LEAST_WORK_TO_TUNE = 256
 
 
 @dataclass
@@ -46,25 +52,23 @@ class Built:
 
 @dataclass
 class GraphBuilder:
-    """Builds the graphs of one frame, and gathers the records to publish for them."""
+    """Builds the graphs of one frame, and publishes each as it is done."""
 
     moment: Moment
-    cache: Cache | None
+    order: Order
     containment: Containment
-    # Off when a stored result is in doubt. torch's own caches may hold the same mistake.
-    reuse: bool = True
     built: list[Built] = field(default_factory=list)
-    records: list[tuple[str, Record]] = field(default_factory=list)
     blobs: dict[ContentDigest, bytes] = field(default_factory=dict)
     faults: list[StoreError] = field(default_factory=list)
     kernels_built: int = 0
+    waited: float = 0.0
     # With suppress_errors, Dynamo skips a frame whose compile failed. The next process should try again.
     failed: bool = False
 
     def build(self, graph: GraphModule, inputs: Sequence[Any], compile: Compile) -> Built:
         job = _Job(self, graph, inputs)
         self.failed = True
-        built = job.stored() or job.compiled(compile)
+        built = job.stored() or job.awaited_or_compiled(compile)
         self.failed = False
         self.built.append(built)
         return built
@@ -73,6 +77,8 @@ class GraphBuilder:
 class _Job:
     def __init__(self, builder: GraphBuilder, graph: GraphModule, inputs: Sequence[Any]) -> None:
         self.builder = builder
+        self.cache = builder.order.cache
+        self.records: list[tuple[str, Record]] = []
         self.graph = graph
         self.arguments = inputs
         self.lifted = lifted_inputs(graph)
@@ -82,6 +88,7 @@ class _Job:
         self.symbols = [each for each in inputs if isinstance(each, torch.SymInt)]
         self.context = torch._guards.TracingContext.get()
         self.shape_env = self.context.fake_mode.shape_env
+        self.hints = builder.order.steering.symbol_hints(self.shape_env.tracked_fakes or ())
         self.facts: GraphFacts | None = None
         self.tag = self.key = ""
         with builder.containment.step(), torch._C.DisableTorchFunction():
@@ -117,15 +124,41 @@ class _Job:
         known = [*(guard.expr for guard in env.guards), *asserts, *env.var_to_range.items(), *env.replacements.items()]
         return sorted(map(str, known))
 
+    def awaited_or_compiled(self, compile: Compile) -> Built:
+        builder, cache = self.builder, self.cache
+        is_shared = bool(self.key and cache and builder.order.reuse)
+        started = time.perf_counter()
+        with builder.order.lease(self.key) if is_shared else contextlib.nullcontext():
+            builder.waited += time.perf_counter() - started
+            if cache is not None and is_shared:
+                with builder.containment.step(fatal=False):
+                    cache.fetch(Graph, self.key)
+            built = self.stored() or self.compiled(compile)
+            with builder.containment.step():
+                for key, record in self.records if cache else ():
+                    cache.publish(key, record, builder.blobs)  # type: ignore[union-attr]
+        return built
+
+    def _tuned_for(self) -> int:
+        """The product of the dynamic sizes that kernels would be tuned for."""
+        sizes = (self.hints.get(it.node.expr, it.node.hint) for it in self.symbols)
+        return min(math.prod(max(1, size or 1) for size in sizes), 2**62)
+
+    def _is_well_tuned(self, record: Graph) -> bool:
+        if not (self.hints and record.tuned_for):
+            return True
+        smaller, larger = sorted((record.tuned_for, self._tuned_for()))
+        return larger < _WORTH_TUNING_AGAIN * smaller or larger < _LEAST_WORK_TO_TUNE or not kernels.has_compiler()
+
     def stored(self) -> Built | None:
-        cache = self.builder.cache
-        if not (self.key and cache and self.builder.reuse):
+        cache = self.cache
+        if not (self.key and cache and self.builder.order.reuse):
             return None
         with self.builder.containment.step(fatal=False):
             listing = cache.find(Graph, self.key)
             self.builder.faults += listing.faults
             for name, record in listing.records.items():
-                if self._fits(record) and not lookup.is_quarantined(cache, record.program):
+                if self._fits(record) and self._is_well_tuned(record) and not lookup.is_quarantined(cache, record.program):
                     try:
                         call = programs.load(cache, record.program, list(self.lifted.values()))
                     except StoreError as fault:
@@ -174,7 +207,7 @@ class _Job:
         """torch's caches know nothing of what the tag holds, and would serve a stale graph."""
         stack = contextlib.ExitStack()
         if use:
-            tag = f"{torch.compiler.config.cache_key_tag}preheat-{self.tag}"
+            tag = f"{torch.compiler.config.cache_key_tag}preheat-{self.tag}{self._tuned_for() if self.hints else ''}"
             stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))
         else:
             stack.enter_context(torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
@@ -184,22 +217,24 @@ class _Job:
 
     def _compile_and_capture(self, compile: Compile) -> Built:
         builder = self.builder
-        shelf = kernels.KernelShelf(builder.cache, builder.faults)
+        shelf = kernels.KernelShelf(self.cache, builder.faults)
         guards_before = len(self.shape_env.guards)
+        builder.order.steering.had_effect |= bool(self.hints)
         started = time.perf_counter()
         with (
-            self._torch_caches(use=self.facts is not None and builder.reuse),
-            torch._functorch.config.patch(_STORABLE if self.facts and builder.cache else {}),
+            self._torch_caches(use=self.facts is not None and builder.order.reuse),
+            torch._functorch.config.patch(_STORABLE if self.facts and self.cache else {}),
             torch._inductor.config.patch(kernels.build_settings()),
             torch_loader.kernels_from(shelf.request),
+            steering.tuning_for(self.hints),
             program.watching_assembly() as assembly,
         ):
             call = compile(self.graph, self.arguments)
         built = self._built(call, Outcome.COMPILE)
         builder.kernels_built += len(shelf.built)
-        if builder.cache is not None:
+        if self.cache is not None:
             with builder.containment.step(fatal=False):
-                builder.records += shelf.records()
+                self.records += shelf.records()
             if self.facts is not None:
                 with builder.containment.step(), torch._C.DisableTorchFunction():
                     self._capture(built, assembly, shelf, guards_before, time.perf_counter() - started)
@@ -209,7 +244,7 @@ class _Job:
     def _capture(
         self, built: Built, assembly: program.Assembly, shelf: kernels.KernelShelf, guards_before: int, seconds: float
     ) -> None:
-        builder, cache = self.builder, self.builder.cache
+        builder, cache = self.builder, self.cache
         assert cache is not None and self.facts is not None
         if assembly.metadata is None:
             raise NotReplayable("its graph did not pass through AOTAutograd")
@@ -232,9 +267,10 @@ class _Job:
             shape_guards=shape_guards or "",
             mutated_inputs=assembly.mutated_inputs(),
             seconds=round(seconds, 2),
+            tuned_for=self._tuned_for(),
         )
         if self.key and shape_guards is not None:
-            builder.records.append((self.key, built.record))
+            self.records.append((self.key, built.record))
         if isinstance(captured, TorchProgram):
             built.call = torch_loader.keeping_tuning(built.call, cache, digest)
 

@@ -15,9 +15,12 @@ from torch._dynamo import convert_frame, eval_frame, trace_rules
 from torch._dynamo.utils import orig_code_map
 
 from preheat.counters import Outcome
-from preheat.entry.records import Action, Body
-from preheat.record import compat, entry, seen_sizes, trace
-from preheat.record.backend import Built, GraphBuilder
+from preheat.entry.records import Action, Entry
+from preheat.record import compat, entry, seen_sizes, steering, trace
+from preheat.record.order import Order
+from preheat.notices import logger
+import dataclasses
+from preheat.record.backend import GraphBuilder
 from preheat.record.containment import Containment
 from preheat.replay import bytecode, frames, verdict
 from preheat.replay.compat import Frame
@@ -26,8 +29,6 @@ from preheat.replay.fingerprint import Fingerprinter
 from preheat.replay.lookup import Moment
 from preheat.store.cache import Cache
 
-Inspect = Callable[[Built], Any]
-
 
 @dataclass
 class Traced:
@@ -35,6 +36,8 @@ class Traced:
     outcome: Outcome | None = None
     unstored: str = ""
     key: str = ""
+    entry: Entry | None = None
+    seen_sizes: Mapping[str, str] = field(default_factory=dict)
     saved: float = 0.0
     kernels_built: int = 0
     errors: list[Exception] = field(default_factory=list)
@@ -42,14 +45,19 @@ class Traced:
 
 class _Backend(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
     builder: GraphBuilder | None = None
-    inspect: Inspect | None = None
+    passes: Sequence[Any] = ()
 
     def __call__(self, graph: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
         compile = super().__call__
+        if self.passes:
+            from preheat.fx.passes import run_passes
+
+            graph = run_passes(graph, self.passes, inputs)
         if self.builder is None or kwargs:
             return compile(graph, inputs, **kwargs)
         built = self.builder.build(graph, inputs, compile)
-        return built.call if self.inspect is None else self.inspect(built)
+        inspect = self.builder.order.inspect
+        return built.call if inspect is None else inspect(built)
 
 
 class Compiler:
@@ -58,6 +66,7 @@ class Compiler:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         mode, options, dynamic = (arguments.get(name) for name in ("mode", "options", "dynamic"))
         self._backend = _Backend(mode, copy.copy(options), dynamic, arguments.get("name"))
+        self._backend.passes = arguments.get("passes") or ()
         self._context = torch._dynamo.optimize(
             backend=self._backend,
             nopython=arguments.get("fullgraph", False),
@@ -89,37 +98,40 @@ class Compiler:
                 stack.callback(enter())
             return eval_frame._callback_from_stance(self._context.callback)(frame, *rest)
 
-    def trace(
-        self,
-        moment: Moment,
-        rest: Sequence[Any],
-        is_top: bool,
-        cache: Cache | None,
-        earlier: Iterable[Body],
-        reuse: bool = True,
-        inspect: Inspect | None = None,
-    ) -> Traced:
-        """``earlier`` are variants to treat as traced already. ``inspect`` may put a function in each graph's place."""
+    def trace(self, moment: Moment, rest: Sequence[Any], is_top: bool, order: Order) -> Traced:
+        try:
+            return self._trace(moment, rest, is_top, order)
+        except Exception:
+            if not order.steering.had_effect:
+                raise
+            # Some code compiles only with static sizes, and a profile must not be what makes a program fail.
+            logger.debug("a steered compile failed, and is tried again without the profile", exc_info=True)
+        plain = steering.Steering(least_recompile_limit=order.steering.least_recompile_limit)
+        return self._trace(moment, rest, is_top, dataclasses.replace(order, steering=plain))
+
+    def _trace(self, moment: Moment, rest: Sequence[Any], is_top: bool, order: Order) -> Traced:
         frame = moment.frame
         containment = Containment()
-        builder = GraphBuilder(moment, cache, containment, reuse)
+        builder = GraphBuilder(moment, order, containment)
         with convert_frame.compile_lock:
             with containment.step():
                 # Taken before Dynamo changes any setting for the time of its work.
                 _ = moment.ambient, moment.options, moment.code
-                for body in earlier:
+                for body in order.earlier:
                     seen_sizes.seed(frame, body.seen_sizes)
             started = time.perf_counter()
-            outer = self._backend.builder, self._backend.inspect
-            self._backend.builder, self._backend.inspect = builder, inspect
-            try:
-                with trace.watching(frame, containment) as watched:
-                    answer = self.unrecorded(frame, rest, is_top)
-            finally:
-                self._backend.builder, self._backend.inspect = outer
-            result = _summary(answer, builder)
-            if cache is not None and result.outcome is not Outcome.EAGER_FALLBACK:
-                result.key = _store(moment, watched, answer, builder, time.perf_counter() - started + result.saved)
+            with steering.applied(order.steering, frame):
+                outer, self._backend.builder = self._backend.builder, builder
+                try:
+                    with trace.watching(frame, containment) as watched:
+                        answer = self.unrecorded(frame, rest, is_top)
+                finally:
+                    self._backend.builder = outer
+                result = _summary(answer, builder)
+                result.seen_sizes = seen_sizes.read(frame)
+                if order.cache is not None and result.outcome is not Outcome.EAGER_FALLBACK:
+                    seconds = time.perf_counter() - started + result.saved - builder.waited
+                    result.key, result.entry = _store(moment, watched, answer, builder, seconds)
         result.unstored = containment.refusal
         result.errors = [*builder.faults, *containment.errors]
         return result
@@ -138,8 +150,8 @@ def _summary(answer: Any, builder: GraphBuilder) -> Traced:
     return result
 
 
-def _store(moment: Moment, watched: trace.Trace, answer: Any, builder: GraphBuilder, seconds: float) -> str:
-    containment, cache = builder.containment, builder.cache
+def _store(moment: Moment, watched: trace.Trace, answer: Any, builder: GraphBuilder, seconds: float) -> tuple[str, Entry | None]:
+    containment, cache = builder.containment, builder.order.cache
     assert cache is not None
     lookup = frames.identify(moment.frame).key
     assembled = None
@@ -155,8 +167,6 @@ def _store(moment: Moment, watched: trace.Trace, answer: Any, builder: GraphBuil
             action = Action.SKIP_ALL_BELOW if verdict.skips_below(answer) else Action.SKIP
             assembled = entry.for_abandoned(moment, watched, action)
     with containment.step():
-        for key, record in builder.records:
-            cache.publish(key, record, builder.blobs)
         if assembled is not None:
-            return cache.publish(lookup, assembled.entry, builder.blobs | assembled.blobs)
-    return ""
+            return cache.publish(lookup, assembled.entry, builder.blobs | assembled.blobs), assembled.entry
+    return "", None

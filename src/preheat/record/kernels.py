@@ -106,6 +106,8 @@ class KernelShelf:
             return None
         with contextlib.suppress(OSError, ImportError):
             listing = self.cache.find(Kernel, key)
+            if not listing.records and self.cache.fetch(Kernel, key):
+                listing = self.cache.find(Kernel, key)
             self.faults += listing.faults
             for name, record in listing.records.items():
                 try:

@@ -32,6 +32,14 @@ def _wrapped_names(function: Any, depth: int = 0) -> Iterator[str]:
             yield from _wrapped_names(held, depth + 1)
 
 
+def owner_of(frame: Frame) -> str:
+    """The class of the module whose method this is, if it is one."""
+    names = frame.f_code.co_varnames
+    first = frame.f_locals.get(names[0]) if names else None
+    first = first[0] if type(first) is tuple and first else first
+    return name_of(type(first)) if isinstance(first, torch.nn.Module) else ""
+
+
 def identify(frame: Frame) -> Identity:
     """One decorator's wrapper is the top frame of many models, so what it wraps and who owns it are in the key."""
     code, local = frame.f_code, frame.f_locals
@@ -45,18 +53,15 @@ def identify(frame: Frame) -> Identity:
         model = local["model"]
         model = getattr(model, "__self__", model) if isinstance(model, types.MethodType) else model
         name = name_of(model if hasattr(model, "__qualname__") else type(model))
-        return Identity(_shown(name), of_inputs("trampoline", name))
+        return Identity(shown(name), of_inputs("trampoline", name))
     wrapped = [each for cell in code.co_freevars for each in _wrapped_names(local.get(cell))]
-    first = local.get(code.co_varnames[0]) if code.co_varnames else None
-    first = first[0] if type(first) is tuple and first else first
-    owner = name_of(type(first)) if isinstance(first, torch.nn.Module) else ""
-    key = of_inputs(name, which, wrapped, owner)
+    key = of_inputs(name, which, wrapped, owner_of(frame))
     if wrapped and "<locals>" in name:
         name = next((each for each in reversed(wrapped) if "<locals>" not in each), name)
-    return Identity(_shown(name), key)
+    return Identity(shown(name), key)
 
 
-def _shown(name: str) -> str:
+def shown(name: str) -> str:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     if script and name.startswith("__main__."):
         return os.path.splitext(os.path.basename(str(script)))[0] + name.removeprefix("__main__")

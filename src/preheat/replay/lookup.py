@@ -42,6 +42,7 @@ class Moment:
         """The arguments of torch.compile that decide what is built. A custom pass counts as it is now."""
         named = {name: self.arguments.get(name) for name in ("fullgraph", "dynamic")}
         named |= {f"options.{name}": value for name, value in (self.arguments.get("options") or {}).items()}
+        named |= {f"passes[{index}]": each for index, each in enumerate(self.arguments.get("passes") or ())}
         found = {name: opaque(self.prints, value, name) for name, value in named.items() if value is not None}
         return found | {"mode": self.arguments.get("mode") or "default"}
 
@@ -82,6 +83,8 @@ class Miss:
     differences: list[str] = field(default_factory=list)
     # Entries that differ in sizes alone. What they saw tells the next compile which sizes vary.
     siblings: list[Body] = field(default_factory=list)
+    # An entry that differs in something other than sizes. Its graph may be the one that is needed.
+    fitting: Body | None = None
 
 
 def shortfalls(needs: target.Target) -> list[str]:
@@ -112,6 +115,13 @@ class Candidates:
         self.all = [known.get(key) or Candidate(key, entry, self.cache) for key, entry in listing.records.items()]
         self.all.sort(key=lambda it: (it.entry.action is not Action.RUN, it.entry.dynamic_dims, -it.entry.created))
         self.faults += listing.faults
+
+    def fetch(self) -> bool:
+        """Asks the remote store. True if that has brought new entries."""
+        found = self.cache.fetch(Entry, self.key)
+        if found:
+            self.refresh()
+        return found
 
     def reject(self, candidate: Candidate, fault: StoreError) -> None:
         self.all.remove(candidate)
@@ -153,7 +163,13 @@ class Candidates:
         if len(texts) > _MAX_DIFFERENCES:
             texts[_MAX_DIFFERENCES - 1 :] = [f"and {len(texts) - _MAX_DIFFERENCES + 1} more"]
         siblings = [it.body for found, it in compared if all(each.reason is Reason.SHAPE for each in found) and it.body]
-        return Miss(max((it.reason for it in nearest), key=order.index), texts, siblings)
+        here = (it.body for _, it in compared if it.body and not it.shortfalls)
+        fitting = sorted((it for it in here if bind.arguments_fit(it.guards, moment.frame)), key=_unknown_sizes)
+        return Miss(max((it.reason for it in nearest), key=order.index), texts, siblings, next(iter(fitting), None))
+
+
+def _unknown_sizes(body: Body) -> int:
+    return sum(each.sizes.count(None) for each in body.guards.tensors)
 
 
 def _distance(found: list[Difference]) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import copy
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
@@ -16,14 +16,16 @@ from preheat.counters import Reason
 from preheat.entry import target
 from preheat.errors import SettingsError
 from preheat.notices import warn_once
+from preheat.record.passes import for_stock_compile
 from preheat.replay import compat
 from preheat.runtime import events, jobs
 from preheat.runtime.install import stock_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
+Pass = Callable[[Any], Any]
 
 # The arguments that preheat handles, with the value of each that means "not given".
-_HANDLED = {"fullgraph": False, "dynamic": None, "mode": None, "options": None, "name": None, "recompile_limit": None}
+_HANDLED = {"fullgraph": False, "dynamic": None, "mode": None, "options": None, "name": None, "recompile_limit": None, "passes": None}
 _INERT = {"disable": False, "isolate_recompiles": False, "shapes_spec": None, "dynamic_shapes": None}
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -52,7 +54,7 @@ def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:
     for name in ("guard_filter_fn", "use_aoti"):
         if (arguments.get("options") or {}).get(name):
             return f"it was compiled with the option {name}"
-    for name in ("compiled_autograd", "caching_precompile"):
+    for name in ("compiled_autograd", "caching_precompile", "enable_compiler_collectives"):
         if getattr(compat.loaded("torch._dynamo.config"), name, False):
             return f"torch._dynamo.config.{name} is set"
     if isinstance(model, torch.jit.ScriptModule) or not (callable(model) or isinstance(model, classmethod)):
@@ -67,25 +69,30 @@ def _stop_validating_distributions() -> None:
 
 
 @overload
-def compile(model: F, *, on_miss: str | None = None, **arguments: Any) -> F: ...
+def compile(model: F, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any) -> F: ...
 @overload
-def compile(model: None = None, *, on_miss: str | None = None, **arguments: Any) -> Callable[[F], F]: ...
-def compile(model: Any = None, *, on_miss: str | None = None, **arguments: Any) -> Any:
+def compile(model: None = None, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any) -> Callable[[F], F]: ...
+def compile(model: Any = None, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any) -> Any:
     """``torch.compile``, with every argument of it, served from the store where an entry fits.
 
     ``on_miss`` overrides the setting of that name for this model: "compile", "eager" or "error".
+    ``passes`` edit each graph before the back end gets it: see docs/fx.md.
     """
     if on_miss is not None:
         on_miss = str(settings.parse("on_miss", on_miss, "preheat.compile()"))
+    if not isinstance(passes, list | tuple | None) or not all(map(callable, passes or ())):
+        raise TypeError(f"passes must be a list of functions that take a GraphModule, and is {passes!r}")
+    if passes:
+        arguments["passes"] = tuple(passes)
     if model is None:
         return functools.partial(compile, on_miss=on_miss, **arguments)
     if not compat.is_tested() or sys.platform == "win32":
         warn_once("version", f"torch {torch.__version__} on {sys.platform} is untested, so plain torch.compile is used")
-        return stock_compile()(model, **arguments)
+        return stock_compile()(model, **for_stock_compile(arguments))
     if _is_off(arguments) or (arguments.get("mode") is not None and arguments.get("options") is not None):
-        return stock_compile()(model, **arguments)
+        return stock_compile()(model, **for_stock_compile(arguments))
     if reason := _left_to_torch(model, arguments):
-        compiled = stock_compile()(model, **arguments)
+        compiled = stock_compile()(model, **for_stock_compile(arguments))
         name = getattr(model, "__qualname__", type(model).__qualname__)
         events.report(events.make(name, None, Reason.UNSUPPORTED, unstored=reason))
         return compiled
@@ -105,4 +112,8 @@ def compile(model: Any = None, *, on_miss: str | None = None, **arguments: Any) 
         context.region.compiler()
     _stop_validating_distributions()
     jobs.note_caller()
+    if results_file := os.environ.get(jobs.BUILD_VARIABLE):
+        from preheat.runtime import building
+
+        building.start(results_file)
     return context.wrap(model)

@@ -14,14 +14,7 @@ from preheat.replay.compat import Frame
 from preheat.runtime import profiling, signatures
 from preheat.runtime.observers import Watch
 
-# Beside the plan: variants that guards split off, and those that another grad mode or dtype calls for.
-_SPARE_VARIANTS = 4
 _MOST_CAUSES = 8
-
-
-def room_for(variants: Iterable[planning.Variant]) -> int:
-    """A static variant is loaded twice: once to be timed, and once to serve."""
-    return _SPARE_VARIANTS + sum(1 + variant.static for variant in variants)
 
 
 def steering_for(frame: Frame, watch: Watch, chooses_dynamic: bool) -> Steering:
@@ -34,7 +27,7 @@ def steering_for(frame: Frame, watch: Watch, chooses_dynamic: bool) -> Steering:
     if chooses_dynamic:
         steering.inputs = profiled.inputs
     variants = planning.variants_of(identity.name, profiled, settings.current().static_budget)
-    steering.least_recompile_limit = room_for(variants)
+    steering.least_recompile_limit = planning.room_for(variants)
     inputs = model.joined(profiled.inputs, now)
     pattern = planning.pattern_of(signature, inputs)
     if alike := {it: count for it, count in profiled.rows.items() if planning.pattern_of(it, inputs) == pattern}:

@@ -12,6 +12,8 @@ from typing import Any
 from preheat import settings
 
 _APPLICATION = re.compile(r"(?P<module>[A-Za-z_][\w.]*):[A-Za-z_][\w.]*(\(.*\))?|(?P<file>[^-].*\.py)(:+\w+)?")
+# Set by `preheat build`, to the file that the program reports to.
+BUILD_VARIABLE = "_PREHEAT_BUILD"
 _INSTALLED = ("site-packages", "dist-packages")
 _compiling_file: str | None = None
 
@@ -56,6 +58,10 @@ def _program() -> str:
 
 def name() -> str:
     return str(settings.current().job or torch_setting("job_id") or _program())
+
+
+def tag() -> str:
+    return settings.current().tag or str(torch_setting("cache_key_tag") or "")
 
 
 def rank() -> int | None:

@@ -167,6 +167,9 @@ class Top:
     def recorder(self) -> Recorder:
         return Recorder(_identity(self._frame, is_top=True), Parameters(self.function, len(self._owner)))
 
+    def holds(self) -> list[Any]:
+        return [*self._owner, *cells(self.function).values()]
+
     def starts(self, frame: Frame) -> bool:
         if frame.f_code is not self.function.__code__:
             return False

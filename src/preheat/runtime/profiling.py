@@ -48,7 +48,7 @@ class _State:
 _state = _State()
 
 
-def _is_off() -> bool:
+def is_off() -> bool:
     return bool(settings.current().disable or jobs.torch_setting("force_disable_caches"))
 
 
@@ -67,7 +67,7 @@ def recorded() -> Profile:
 def stored(refresh: bool = False) -> Profile:
     """What earlier runs and other ranks have recorded. It is read once, unless asked for again."""
     cache = stores.current()
-    if _is_off():
+    if is_off():
         return Profile()
     if _state.agreed is not None:
         return _state.agreed
@@ -91,7 +91,7 @@ def everything() -> Profile:
 
 def adopt_recorded() -> Profile:
     """From now on this process is steered by its own calls so far as well. Ranks that have agreed keep to that."""
-    if _state.agreed is None and not _is_off():
+    if _state.agreed is None and not is_off():
         whole = everything()
         assert _state.loaded is not None
         _state.loaded = (_state.loaded[0], whole)
@@ -142,7 +142,7 @@ def save(explicit: bool) -> None:
         if state.timer is not None:
             state.timer.cancel()
         is_saved = True
-        if not observers or _is_off() or (cache := stores.current()) is None:
+        if not observers or is_off() or (cache := stores.current()) is None:
             return
         profile = recorded()
         share = explicit or stores.used_remote() or time.monotonic() - state.started > _SECONDS_BEFORE_SHARING

@@ -18,11 +18,13 @@ import preheat
 from preheat import settings
 from preheat.replay import compat, frames, trampoline, verdict
 from preheat.replay.compat import Frame
+from preheat.runtime import observers
 from preheat.runtime.after_import import after_import
 from preheat.runtime.serve import History, Visit
 
 if TYPE_CHECKING:
     from preheat.record.dynamo import Compiler
+    from preheat.store.cache import Cache
 
 _OWN_FOLDER = os.path.dirname(preheat.__file__) + os.sep
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -78,6 +80,10 @@ os.register_at_fork(after_in_child=_renew_lock)
 after_import("torch._dynamo", _hand_over_to_dynamo)
 
 
+class Compiled(BaseException):
+    """Ends a call that was made only to compile its first frame."""
+
+
 class Region:
     """All code that is compiled with one set of arguments. The evaluator keeps variants apart by this object."""
 
@@ -85,6 +91,34 @@ class Region:
         self.arguments = arguments
         self.chosen_on_miss = on_miss
         self._compiler: Compiler | None = None
+        # The recompile limit that a plan has called for.
+        self.room = 0
+        self.histories: weakref.WeakSet[History] = weakref.WeakSet()
+        # A trial has static variants only, and writes them here.
+        self.trial_cache: Cache | None = None
+        self.variants_served = self.compiled = 0
+        self._stops = False
+
+    def for_trial(self, cache: Cache) -> Region:
+        twin = self._twin()
+        twin.trial_cache = cache
+        return twin
+
+    def for_compiling(self) -> Region:
+        """A region that raises ``Compiled`` in place of running its first variant."""
+        twin = self._twin()
+        twin._stops = True
+        return twin
+
+    def _twin(self) -> Region:
+        twin = Region(self.arguments, "compile")
+        twin.room, twin._compiler = self.room, self._compiler
+        return twin
+
+    def notice_new_entries(self) -> None:
+        with _lock:
+            for history in list(self.histories):
+                history.notice_new_entries()
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], on_miss: str | None) -> Region:
@@ -100,6 +134,8 @@ class Region:
 
     def on_miss(self) -> str:
         by_stance = {"eager_on_recompile": "eager", "fail_on_recompile": "stance"}
+        if (session := observers.thread.session) is not None and session.is_build:
+            return "compile"
         return by_stance.get(stance()) or self.chosen_on_miss or settings.current().on_miss
 
     def compiler(self) -> Compiler:
@@ -127,4 +163,10 @@ class Region:
             if torch._C._len_torch_dispatch_stack() or getattr(compat.loaded("torch._dynamo.config"), "disable", False):
                 return self.compiler().unrecorded(frame, rest, is_top)
             history = frame_state.setdefault(("preheat", id(self)), History())
-            return Visit(self, frame, rest, history, is_top).serve()
+            self.histories.add(history)
+            answer = Visit(self, frame, rest, history, is_top).serve()
+            if answer.guarded_code is not None:
+                self.variants_served += 1
+                if self._stops:
+                    raise Compiled
+            return answer

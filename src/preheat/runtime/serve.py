@@ -15,17 +15,20 @@ import torch
 from preheat import settings
 from preheat.counters import Outcome, Reason
 from preheat.entry.guards import Hold
-from preheat.entry.records import Action, Body, GraphGlobal, Quarantine
+from preheat.entry.records import Action, Body, Entry, GraphGlobal
 from preheat.errors import CacheMiss, Damaged, PreheatError, PreheatWarning, StoreError
 from preheat.notices import logger, tell, warn_once
-from preheat.replay import bytecode, frames, lookup, programs, verdict
+from preheat.replay import bytecode, compat, frames, lookup, programs, verdict
 from preheat.replay.compat import Frame
 from preheat.replay.lookup import Candidates, Hit, Miss, Moment
-from preheat.runtime import events, stores
+from preheat.runtime import events, ranks, stores
+from preheat.runtime.observers import Watch
+from preheat.runtime.preference import DynamicVariant
+from preheat.entry.digest import of_inputs
 from preheat.store import activity, journal
 
 if TYPE_CHECKING:
-    from preheat.record.backend import Built
+    from preheat.record.order import Order
     from preheat.runtime.region import Region
 
 # Like Dynamo's own overall limit: a frame whose guards keep failing must not collect variants for ever.
@@ -34,7 +37,7 @@ _MAX_REMEMBERED_MISSES = 1024
 _SECONDS_BETWEEN_LISTINGS = 5.0
 
 
-@dataclass
+@dataclass(eq=False)
 class History:
     """What this process has done with one code object. torch.compiler.reset() discards it."""
 
@@ -43,6 +46,13 @@ class History:
     served: dict[str, Body | None] = field(default_factory=dict)
     bindings: int = 0
     missed: set[Any] = field(default_factory=set)
+    dynamic: list[DynamicVariant] = field(default_factory=list)
+
+    def notice_new_entries(self) -> None:
+        for candidates in self.candidates.values():
+            candidates.refresh()
+            for variant in self.dynamic:
+                variant.give_way_to(candidates.all)
 
 
 @contextlib.contextmanager
@@ -73,30 +83,38 @@ class Visit:
         self.history = history
         self.is_top = is_top
         self.on_miss = region.on_miss()
-        self.cache = stores.current()
+        self.is_trial = region.trial_cache is not None
+        self.cache = region.trial_cache or stores.current()
         self.started = time.perf_counter()
         self.moment = Moment(frame, region.arguments)
         self.name, self.key = frames.identify(frame)
         self.candidates: Candidates | None = None
         self.faults: list[Exception] = []
+        self.reported = 0
         self.quarantined = False
 
+    @functools.cached_property
+    def watch(self) -> Watch:
+        return Watch(self.frame)
+
     def serve(self) -> Any:
+        return self._stored_answer() or self._missed()
+
+    def _stored_answer(self, only_if_new: bool = False) -> Any:
         with _collector_paused():
-            answer = self._contained(self._from_store)
+            answer = self._contained(self._from_new_entries if only_if_new else self._from_store)
         self._report_faults()
-        if isinstance(answer, Hit):
-            return self._checked(answer)
-        return answer or self._missed()
+        return self._checked(answer) if isinstance(answer, Hit) else answer
 
     def _report_faults(self) -> None:
         if self.candidates is not None:
             self.faults += self.candidates.faults
             self.candidates.faults = []
-        for fault in self.faults:
+        fresh, self.reported = self.faults[self.reported :], len(self.faults)
+        for fault in fresh:
             stores.report_fault(fault)
 
-    def _contained(self, step: Any) -> Any:
+    def _contained(self, step: Any, quietly: bool = False) -> Any:
         """The one boundary of the warm path: whatever goes wrong there is a miss."""
         try:
             return step()
@@ -104,7 +122,7 @@ class Visit:
             raise
         except Exception as error:
             logger.debug("looking up %s failed", self.name, exc_info=True)
-            self.faults.append(error)
+            self.faults += [] if quietly else [error]
             return None
 
     def _list(self) -> Candidates | None:
@@ -122,10 +140,33 @@ class Visit:
         return known
 
     def _from_store(self) -> Any:
+        listed_at = self.history.listed_at
         self.candidates = self._list()
+        answer = self._from_candidates() or self._taken_back()
+        # The remote store is asked only after a local miss, and no more often than the local one.
+        if not answer and self.candidates and self.history.listed_at != listed_at and self.candidates.fetch():
+            return self._from_candidates()
+        return answer
+
+    def _from_new_entries(self) -> Any:
+        if self.candidates is None:
+            return None
+        known = {candidate.key for candidate in self.candidates.all}
+        if not self.candidates.fetch():
+            self.candidates.refresh()
+        return self._from_candidates() if any(it.key not in known for it in self.candidates.all) else None
+
+    def _taken_back(self) -> Any:
+        return next(filter(None, (variant.take_back(self.frame, self.name) for variant in self.history.dynamic)), None)
+
+    def _from_candidates(self) -> Any:
         for hit in self.candidates.hits(self.moment) if self.candidates else ():
             assert self.candidates is not None
             entry = hit.candidate.entry
+            if entry.dynamic_dims and self.is_trial:
+                continue
+            if entry.dynamic_dims and (answer := self._taken_back()):
+                return answer
             activity.note(hit.candidate.key)
             if entry.action is not Action.RUN:
                 return verdict.skip(always=True, below=entry.action is Action.SKIP_ALL_BELOW)
@@ -148,10 +189,19 @@ class Visit:
         modules = {
             name: it for name, it in self.frame.f_locals.items() if id(it) in pinned and isinstance(it, torch.nn.Module)
         }
-        answer = verdict.run(code, verdict.ReplayedGuards(bound.check, self.frame, modules), self.name)
+        guards = verdict.ReplayedGuards(bound.check, self.frame, modules)
         self.history.bindings += 1
-        self._count_hit(hit)
-        return answer
+        if not self.is_trial:
+            self._settle(guards, hit.candidate.entry)
+            self._count_hit(hit)
+        return verdict.run(code, guards, self.name)
+
+    def _settle(self, guards: Any, entry: Entry | None) -> None:
+        """Makes a new variant record its calls, and give way to static ones."""
+        self.watch.served_by(lambda guard: guards.root.add_epilogue_lambda_guard(guard, ["preheat's recording"], None))
+        if entry is not None and entry.dynamic_dims and self.candidates is not None:
+            self.history.dynamic.append(DynamicVariant(guards, entry))
+            self.history.dynamic[-1].give_way_to(self.candidates.all, but=self.watch.signature)
 
     def _count_hit(self, hit: Hit) -> None:
         key, entry = hit.candidate.key, hit.candidate.entry
@@ -165,43 +215,10 @@ class Visit:
         self.history.served[key] = hit.candidate.body
 
     def _checked(self, hit: Hit) -> Any:
-        """The program runs on a fresh compile, so its side effects happen once and its answer is right either way."""
-        from preheat.record import check
-
-        body, cache = hit.candidate.body, hit.candidate.cache
-        assert body is not None
-        stored = next(each for each in body.globals.values() if isinstance(each, GraphGlobal))
-
-        def inspect(built: Built) -> Any:
-            if built.facts is None or built.facts.has_side_effects or built.lifted:
-                warn_once("check", f"{self.name} was not checked: its graph cannot be run twice without harm")
-                return built.call
-            try:
-                call = programs.load(cache, stored.program, (), stored.without_modes)
-            except Damaged as fault:
-                stores.report_fault(fault)
-                return built.call
-            return check.comparing(built, call, stored.inputs, functools.partial(self._conclude_check, stored))
+        from preheat.runtime import checking
 
         self._count_hit(hit)
-        compiler = self.region.compiler()
-        return compiler.trace(self.moment, self.rest, self.is_top, None, [body], reuse=False, inspect=inspect).verdict
-
-    def _conclude_check(self, stored: GraphGlobal, finding: str) -> None:
-        if not finding:
-            tell(f"{self.name} was checked, and agrees with a fresh compile")
-            return
-        assert self.cache is not None
-        cache = self.cache
-        self._contained(lambda: cache.publish(stored.program, Quarantine(name=self.name, finding=finding), {}))
-        events.report(events.make(self.name, Outcome.COMPILE, Reason.QUARANTINED, differences=[finding]))
-        done = (
-            "The store is read-only, so remove the entry where it was built" if cache.readonly else "It is quarantined"
-        )
-        warn_once(
-            f"check {stored.program}",
-            f"the stored graph of {self.name} disagrees with a fresh compile: {finding}. {done}",
-        )
+        return self.region.compiler().trace(self.moment, self.rest, self.is_top, checking.order_for(hit, self.name)).verdict
 
     def _explain(self) -> Miss:
         miss = Miss(Reason.NEW)
@@ -211,7 +228,7 @@ class Visit:
         if self.quarantined:
             return Miss(Reason.QUARANTINED, ["--check found it wrong, and quarantined it"])
         if damage := [str(fault) for fault in self.faults if isinstance(fault, Damaged)]:
-            return Miss(Reason.DAMAGED, [f"it is damaged: {damage[0]}"], miss.siblings)
+            return Miss(Reason.DAMAGED, [f"it is damaged: {damage[0]}"], miss.siblings, miss.fitting)
         return miss
 
     def _missed(self) -> Any:
@@ -226,7 +243,7 @@ class Visit:
         if compiler.would_skip(self.frame, self.is_top):
             return verdict.skip(always=True)
         if self.on_miss == "compile":
-            return self._compile(self._explain())
+            return self._awaited_or_compiled()
         if self.on_miss == "stance":
             return compiler.unrecorded(self.frame, self.rest, self.is_top)
         if self.on_miss == "error":
@@ -249,11 +266,55 @@ class Visit:
     def _event(self, outcome: Outcome, miss: Miss, **details: Any) -> journal.Event:
         return events.make(self.name, outcome, miss.reason, differences=miss.differences, **details)
 
-    def _compile(self, miss: Miss) -> Any:
+    def _awaited_or_compiled(self) -> Any:
+        """Of the processes that miss on the same thing, one compiles it, and the others load the result."""
+        key = None if self.is_trial or self.cache is None else self._contained(self._lease_key, quietly=True)
+        if key is None:
+            return self._compile(self._explain(), contextlib.nullcontext)
+        with stores.lease(key, ranks.longest_wait()) as turn:
+            # Even without a wait: the holder may have finished since the first look.
+            if answer := self._stored_answer(only_if_new=True):
+                return answer
+            # Frames that differ may yet have one graph. A holder that was too slow once is not waited for again.
+            for_graph = functools.partial(stores.lease, wait=ranks.longest_wait())
+            return self._compile(self._explain(), contextlib.nullcontext if turn.timed_out else for_graph)
+
+    def _lease_key(self) -> str:
+        state = sorted((self.moment.options | self.moment.ambient).items())
+        machine = (compat.torch_build(), settings.current().target)
+        return of_inputs(self.key, self.moment.code, repr(self.watch.signature), state, machine)
+
+    def _order(self, miss: Miss, lease: Any) -> Order:
+        from preheat.record import kernels
+        from preheat.record.order import Order
+        from preheat.record.steering import Steering
+        from preheat.runtime import guidance
+
         earlier = [*filter(None, self.history.served.values()), *miss.siblings]
-        traced = self.region.compiler().trace(
-            self.moment, self.rest, self.is_top, self.cache, earlier, not self.quarantined
-        )
+        if self.is_trial:
+            earlier, steering = [], Steering(static=True)
+        elif miss.fitting is not None and not kernels.has_compiler():
+            # Only the graph that is stored will do, so this is traced as that was, whatever the profile says by now.
+            earlier, steering = [*earlier, miss.fitting], Steering()
+        else:
+            is_ours = self.region.arguments.get("dynamic") is None
+            steering = self._contained(lambda: guidance.steering_for(self.frame, self.watch, is_ours)) or Steering()
+        steering.least_recompile_limit = max(steering.least_recompile_limit, self.region.room)
+        return Order(self.cache, earlier, steering, reuse=not self.quarantined, lease=lease)
+
+    def _compile(self, miss: Miss, lease: Any) -> Any:
+        from preheat.runtime import guidance
+
+        order = self._order(miss, lease)
+        traced = self.region.compiler().trace(self.moment, self.rest, self.is_top, order)
+        if traced.verdict.guarded_code is not None:
+            self.region.compiled += 1
+            if not self.is_trial:
+                earlier = [body.seen_sizes for body in order.earlier]
+                self._contained(lambda: guidance.learn(self.watch, order.steering, earlier, traced.seen_sizes))
+                guards = traced.verdict.guarded_code.guard_manager
+                self._contained(lambda: self._settle(guards, traced.entry))
+            self._report_faults()
         if traced.key:
             # Should this process bind the entry later, for other objects, that is no further variant.
             self.history.served[traced.key] = None

@@ -19,6 +19,8 @@ from preheat.replay.fingerprint import is_torch_name, name_of
 from preheat.replay.trampoline import through_own_frame
 from preheat.runtime.compiled_module import CompiledModule
 from preheat.runtime.install import stock_compile
+from preheat.runtime.observers import Top, thread
+from preheat.record.passes import for_stock_compile
 from preheat.runtime.region import Region, mark_top, stance
 
 _OUR_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")
@@ -49,20 +51,22 @@ def _has_traceable_frame(function: Any) -> bool:
     return not is_torch_name(home) and home.partition(".")[0] not in sys.stdlib_module_names | {"numpy", "preheat"}
 
 
-def _entry_point(target: Any) -> Any:
-    """What to call so that Dynamo meets a frame that it traces."""
+def _entry_point(target: Any) -> tuple[Any, Top | None]:
+    """What to call so that Dynamo meets a frame that it traces, and that frame."""
     module: Any = target if isinstance(target, torch.nn.Module) else None
     if getattr(target, "__name__", None) in _MODULE_CALLS:
         module = getattr(target, "__self__", None)
         if module is None:
-            return target
-    if _has_traceable_frame(_unwrapped(module.forward) if module is not None else target):
+            return target, None
+    first = _unwrapped(module.forward) if module is not None else target
+    if _has_traceable_frame(first):
         if module is None:
             mark_top(target.__code__)
-        return target.__call__ if target is module else target
-    call = through_own_frame(target)
+        top = Top(first.__func__, [first.__self__]) if isinstance(first, types.MethodType) else Top(first, ())
+        return target.__call__ if target is module else target, top
+    call: Any = through_own_frame(target)
     mark_top(call.__code__)
-    return call
+    return call, Top(call, ())
 
 
 def _is_being_traced() -> bool:
@@ -108,9 +112,9 @@ class Context:
         target = _unwrapped(function)
         if not callable(target):
             raise TypeError(f"torch.compile needs a function or a module, and got {type(target).__name__}")
-        region, entry = self.region, _entry_point(target)
+        region, (entry, top) = self.region, _entry_point(target)
         set_eval_frame = compat.eval_frame.set_eval_frame
-        stock = functools.cache(lambda: stock_compile()(target, **copy.deepcopy(region.arguments)))
+        stock = functools.cache(lambda: stock_compile()(target, **for_stock_compile(copy.deepcopy(region.arguments))))
         token = _expect_a_call(target)
 
         def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -120,6 +124,12 @@ class Context:
                     _never_called.pop(token, None)
                 if stance() not in _OUR_STANCES or _is_being_traced():
                     return stock()(*args, **kwargs)
+                if top is None:
+                    pass
+                elif (session := thread.session) is None:
+                    top.recorder.record(args, kwargs)
+                else:
+                    session.arrive(top, region, entry, args, kwargs)
                 set_eval_frame(region)
                 return entry(*args, **kwargs)
             finally:

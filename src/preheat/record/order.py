@@ -1,0 +1,27 @@
+"""How one frame is to be compiled."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from preheat.entry.records import Body
+from preheat.record.steering import Steering
+from preheat.store.cache import Cache
+
+
+@dataclass(frozen=True)
+class Order:
+    cache: Cache | None = None
+    # Variants to treat as traced already.
+    earlier: Sequence[Body] = ()
+    steering: Steering = field(default_factory=Steering)
+    # Off when a stored result is in doubt. torch's own caches may hold the same mistake.
+    reuse: bool = True
+    # May put another function in the place of each graph that is built.
+    inspect: Callable[[Any], Any] | None = None
+    # Held, by a graph's key, while it is compiled and published. Entering it waits for a process that holds it.
+    lease: Callable[[str], AbstractContextManager[Any]] = contextlib.nullcontext

@@ -1,0 +1,206 @@
+"""Loads or builds the variants that the profile calls for, before any request needs them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from preheat import counters, settings
+from preheat.errors import CacheMiss, PreheatWarning
+from preheat.notices import logger, tell, warn_once
+from preheat.profile import histogram, model, planning
+from preheat.profile.histogram import Signature
+from preheat.profile.planning import Variant
+from preheat.replay import compat
+from preheat.runtime import jobs, observers, profiling, ranks, stores, trials
+from preheat.runtime.region import Compiled
+from preheat.runtime.rehearsal import Call
+
+# With dynamic=False each signature is a variant. This is as many as Dynamo allows a frame by default.
+_MOST_STATIC = 8
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What became of one planned variant."""
+
+    frame: str
+    inputs: str
+    static: bool
+    share: float
+    # loaded, compiled, dropped (a static variant that was no faster), skipped or failed.
+    outcome: str
+    detail: str = ""
+
+
+def _traces() -> int:
+    now = counters.stats()
+    return now.compiles + now.graph_hits
+
+
+def _sources(signature: Signature) -> set[tuple[str, bool]]:
+    return {(source, isinstance(value, histogram.Shape)) for source, value in signature}
+
+
+def _plan(call: Call) -> list[Variant]:
+    identity, now = call.top.recorder.observer.identity, call.signature
+    frame = profiling.stored().find(identity, model.seen_in([now])).frame
+    dynamic = call.region.arguments.get("dynamic")
+    if dynamic is False:
+        return planning.variants_of(identity.name, dataclasses.replace(frame, inputs={}), 0)[:_MOST_STATIC]
+    return planning.variants_of(identity.name, frame, 0 if dynamic else settings.current().static_budget)
+
+
+class Session:
+    """While a thread has one, the first call of each kind to a compiled function is preceded by its plan."""
+
+    # Whether to compile whatever on_miss says, and to try every signature of the histogram.
+    is_build = False
+
+    def __init__(self) -> None:
+        self.prepared: list[Prepared] = []
+        self.unprofiled: list[str] = []
+        self._lock = threading.RLock()
+        self._met: set[object] = set()
+        self._is_busy = False
+
+    @contextlib.contextmanager
+    def progress(self, name: str, total: int) -> Iterator[Callable[[Prepared], None]]:
+        yield lambda done: tell(f"{done.frame} ({done.inputs}): {done.outcome} {done.detail}".rstrip())
+
+    def arrive(self, *call_parts: Any) -> None:
+        call = Call(*call_parts)
+        with self._lock:
+            kind = (call.top, call.kind, frozenset(_sources(call.signature)))
+            if self._is_busy or kind in self._met:
+                return
+            self._met.add(kind)
+            self._is_busy = True
+            try:
+                self._prepare(call)
+            finally:
+                self._is_busy = False
+
+    def _prepare(self, call: Call) -> None:
+        name, plan = call.top.recorder.observer.identity.name, _plan(call)
+        given = _sources(call.signature)
+        # Failing those, signatures from before the function gained an argument.
+        fitting = [it for it in plan if _sources(it.typical) == given] or [it for it in plan if _sources(it.typical) < given]
+        if not plan:
+            self.unprofiled.append(name)
+            return
+        call.region.room = max(call.region.room, planning.room_for(plan))
+        with self.progress(name, len(fitting)) as advance, call.state_kept():
+            for variant, (outcome, detail) in self._outcomes(call, fitting):
+                self.prepared.append(Prepared(name, variant.inputs, variant.static, variant.share, outcome, detail))
+                advance(self.prepared[-1])
+        reason = "no call had these arguments, so there was none to resize"
+        self.prepared += [Prepared(name, it.inputs, it.static, it.share, "skipped", reason) for it in plan if it not in fitting]
+
+    def _outcomes(self, call: Call, plan: Sequence[Variant]) -> Iterator[tuple[Variant, tuple[str, str]]]:
+        general, static = ([it for it in plan if it.static is kind] for kind in (False, True))
+        collectives = ranks.collectives_so_far()
+        mine = self._compile_own_share(call, general) if self.is_build else []
+        for variant in general:
+            outcome, detail = self._contained(variant, lambda it: self._general(call, it))
+            yield variant, ("compiled" if outcome == "loaded" and variant in mine else outcome, detail)
+        own_static = ranks.own_share(static) if self.is_build else static
+        for variant in static:
+            if ranks.collectives_so_far() != collectives:
+                yield variant, ("skipped", "it holds a collective, so one rank cannot time it alone")
+            elif variant in own_static:
+                yield variant, self._contained(variant, lambda it: self._static(call, it))
+            else:
+                yield variant, ("skipped", "another rank times it")
+
+    def _compile_own_share(self, call: Call, general: Sequence[Variant]) -> list[Variant]:
+        """Ranks compile different variants here, so none may run one: it could hold a collective."""
+        share, compiled = ranks.own_share(general), []
+        # What runs before the first frame may hold one too, so every rank makes as many calls.
+        for turn in range(ranks.turns(len(general))):
+            variant, before = (share or general)[min(turn, max(len(share) - 1, 0))], _traces()
+            # Whatever fails here fails again when the variant is run, and is reported then.
+            with contextlib.suppress(Compiled, Exception):
+                call.again(variant.typical, call.region.for_compiling())
+            compiled += [variant] * (_traces() > before)
+        return compiled
+
+    def _contained(self, variant: Variant, step: Callable[[Variant], tuple[str, str]]) -> tuple[str, str]:
+        """The function may refuse made-up arguments. The real call still runs, and raises for itself."""
+        try:
+            return step(variant)
+        except PreheatWarning:
+            raise
+        except Exception as error:
+            if isinstance(error, CacheMiss) and variant.calls:
+                raise
+            logger.debug("%s failed for %s", variant.frame, variant.inputs, exc_info=True)
+            problem = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            return ("failed", problem) if variant.calls else ("skipped", f"never seen, and it raised {problem}")
+
+    def _general(self, call: Call, variant: Variant) -> tuple[str, str]:
+        before, fallbacks = _traces(), counters.stats().eager_fallbacks
+        call.again(variant.typical)
+        # Guards may split a variant. Its edges show most such splits, and its other signatures the rest.
+        room = _traces() + call.region.room
+        tried = {variant.typical}
+        for signature in variant.edges():
+            if signature not in tried:
+                tried.add(signature)
+                with contextlib.suppress(*() if signature in variant.rows else (Exception,)):
+                    call.again(signature)
+        for signature in variant.rows if self.is_build or _traces() > before else ():
+            if _traces() >= room:
+                return "failed", "each of its signatures needs a graph of its own"
+            if signature not in tried:
+                call.again(signature)
+        if counters.stats().eager_fallbacks > fallbacks:
+            return "failed" if variant.calls else "skipped", "it is not stored, and cannot be compiled here"
+        return "compiled" if _traces() > before else "loaded", ""
+
+    def _static(self, call: Call, variant: Variant) -> tuple[str, str]:
+        cache, outcome = stores.current(), ("skipped", "it is loaded if it is stored, and cannot be built here")
+        if cache and not cache.readonly and call.region.on_miss() == "compile" and shutil.which(os.environ.get("CXX", "g++")):
+            outcome = trials.try_static(call, variant.typical, cache)
+            call.region.notice_new_entries()
+        hits = counters.stats().direct_hits
+        call.again(variant.typical)
+        return ("loaded", "") if outcome[0] == "skipped" and counters.stats().direct_hits > hits else outcome
+
+    def results(self) -> list[Prepared]:
+        """A variant that one call could not be resized for may have been served by another."""
+        done = {(it.frame, it.inputs, it.static) for it in self.prepared if it.outcome != "skipped"}
+        kept = (it for it in self.prepared if it.outcome != "skipped" or (it.frame, it.inputs, it.static) not in done)
+        return list(dict.fromkeys(kept))
+
+
+def warm_up(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Prepared]:
+    """Load or build every variant that the job's profile calls for, and then call ``compiled(*args, **kwargs)``.
+
+    The arguments are resized for each variant. Call it under the grad mode and autocast that requests will have.
+    ``compiled`` may be any function that calls compiled ones. Returns what became of each variant.
+    """
+    outer = observers.thread.session
+    session = outer or Session()
+    already = len(session.prepared)
+    with compat.frames_unwatched():
+        profiling.adopt_recorded()
+    observers.thread.session = session
+    try:
+        compiled(*args, **kwargs)
+    finally:
+        observers.thread.session = outer
+    if outer is not None:
+        return session.prepared[already:]
+    for name in session.unprofiled:
+        tell(f"the job {jobs.name()} has no profile of {name}, so only the given call was warmed up")
+    for each in session.results():
+        if each.outcome == "failed":
+            warn_once("warm up", f"{each.frame} is not ready for {each.inputs}: {each.detail}")
+    return session.results()

@@ -1,0 +1,55 @@
+"""``preheat build``, inside the program: every thread builds ahead, and says how it fares."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from preheat.runtime import jobs, observers
+from preheat.runtime.ahead import Prepared, Session
+
+
+class Build(Session):
+    is_build = True
+
+    def __init__(self, results_file: str) -> None:
+        super().__init__()
+        self._results_file = results_file
+        self._reported = (0, 0)
+
+    @contextlib.contextmanager
+    def progress(self, name: str, total: int) -> Iterator[Callable[[Prepared], None]]:
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+        columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        # The ranks of a job share one terminal.
+        quiet = bool(jobs.rank())
+        console = Console(file=sys.stderr)
+        with Progress(*columns, console=console, disable=quiet, redirect_stdout=False, redirect_stderr=False) as bar:
+            task = bar.add_task(f"Building {'.'.join(name.split('.')[-2:])}", total=total)
+            yield lambda done: bar.advance(task)
+
+    def arrive(self, *call_parts: Any) -> None:
+        super().arrive(*call_parts)
+        with self._lock:
+            prepared, unprofiled = self._reported
+            self._reported = (len(self.prepared), len(self.unprofiled))
+            if self._reported != (prepared, unprofiled):
+                news = {
+                    "job": jobs.name(),
+                    "prepared": [dataclasses.asdict(each) for each in self.prepared[prepared:]],
+                    "unprofiled": self.unprofiled[unprofiled:],
+                }
+                # As it happens: a server's script may never end by itself.
+                with open(self._results_file, "a") as file:
+                    print(json.dumps(news), file=file)
+
+
+def start(results_file: str) -> None:
+    if type(observers.thread).session is None:
+        type(observers.thread).session = Build(results_file)
