@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import preheat
 from preheat import settings
-from preheat.cli import bundle, doctor, history, profile, remote, report, run, store
+from preheat.cli import build, bundle, doctor, history, profile, remote, report, run, store
 from preheat.errors import PreheatError, SettingsError
 
 
@@ -17,7 +17,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="preheat", description="A portable compile cache for torch.compile.")
     parser.add_argument("--version", action="version", version=f"preheat {preheat.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for group in (run, history, store, doctor, profile, bundle, remote, report):
+    for group in (run, history, store, doctor, profile, build, bundle, remote, report):
         group.add_commands(commands)
     return parser
 

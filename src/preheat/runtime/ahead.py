@@ -19,24 +19,12 @@ from preheat.profile.histogram import Signature
 from preheat.profile.planning import Variant
 from preheat.replay import compat
 from preheat.runtime import jobs, observers, profiling, ranks, stores, trials
+from preheat.runtime.prepared import Prepared, settled
 from preheat.runtime.region import Compiled
 from preheat.runtime.rehearsal import Call
 
 # With dynamic=False each signature is a variant. This is as many as Dynamo allows a frame by default.
 _MOST_STATIC = 8
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """What became of one planned variant."""
-
-    frame: str
-    inputs: str
-    static: bool
-    share: float
-    # loaded, compiled, dropped (a static variant that was no faster), skipped or failed.
-    outcome: str
-    detail: str = ""
 
 
 def _traces() -> int:
@@ -173,12 +161,6 @@ class Session:
         call.again(variant.typical)
         return ("loaded", "") if outcome[0] == "skipped" and counters.stats().direct_hits > hits else outcome
 
-    def results(self) -> list[Prepared]:
-        """A variant that one call could not be resized for may have been served by another."""
-        done = {(it.frame, it.inputs, it.static) for it in self.prepared if it.outcome != "skipped"}
-        kept = (it for it in self.prepared if it.outcome != "skipped" or (it.frame, it.inputs, it.static) not in done)
-        return list(dict.fromkeys(kept))
-
 
 def warm_up(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Prepared]:
     """Load or build every variant that the job's profile calls for, and then call ``compiled(*args, **kwargs)``.
@@ -200,7 +182,7 @@ def warm_up(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
         return session.prepared[already:]
     for name in session.unprofiled:
         tell(f"the job {jobs.name()} has no profile of {name}, so only the given call was warmed up")
-    for each in session.results():
+    for each in settled(session.prepared):
         if each.outcome == "failed":
             warn_once("warm up", f"{each.frame} is not ready for {each.inputs}: {each.detail}")
-    return session.results()
+    return settled(session.prepared)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from preheat.runtime import jobs, observers
-from preheat.runtime.ahead import Prepared, Session
+from preheat.runtime.ahead import Session
+from preheat.runtime.prepared import Prepared
 
 
 class Build(Session):

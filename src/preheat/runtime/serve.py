@@ -221,6 +221,8 @@ class Visit:
         return self.region.compiler().trace(self.moment, self.rest, self.is_top, checking.order_for(hit, self.name)).verdict
 
     def _explain(self) -> Miss:
+        if self.is_trial:
+            return Miss(Reason.SHAPE, ["it is dynamic, and a static variant was wanted for a hot shape"])
         miss = Miss(Reason.NEW)
         if self.candidates is not None:
             miss = self._contained(functools.partial(self.candidates.explain, self.moment)) or miss
