@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from typing import Any
@@ -41,10 +42,14 @@ def build(args: argparse.Namespace) -> int:
     command, environment = run.command_line(args), run.environment(args)
     stores.local()  # Raises if the store cannot be trusted.
     cache = stores.current()
-    if settings.current().disable or cache is None or (cache.readonly and (cache.remote is None or cache.remote.readonly)):
+    if (
+        settings.current().disable
+        or cache is None
+        or (cache.readonly and (cache.remote is None or cache.remote.readonly))
+    ):
         raise PreheatError("nothing that is built could be kept: preheat is disabled, or the store is read-only")
     with tempfile.NamedTemporaryFile("r", prefix="preheat-build-") as results:
-        status = run.supervise(command, environment | {jobs.BUILD_VARIABLE: results.name})
+        status = subprocess.call(command, env=environment | {jobs.BUILD_VARIABLE: results.name})
         reports = [json.loads(line) for line in results if line.endswith("\n")]
     prepared = [vars(it) for it in settled([Prepared(**each) for report in reports for each in report["prepared"]])]
     if prepared:

@@ -45,7 +45,11 @@ def _chosen_jobs() -> list[tuple[str, str]]:
         return [(wanted.job, wanted.tag)]
     if found := [(job, tag) for job, tag in stored_jobs() if wanted.tag in ("", tag)]:
         return found
-    hint = "; name the job with --job to ask the remote store" if wanted.remote else "; record one with: preheat run SCRIPT"
+    hint = (
+        "; name the job with --job to ask the remote store"
+        if wanted.remote
+        else "; record one with: preheat run SCRIPT"
+    )
     raise PreheatError(f"the store has no profiles{hint}")
 
 
@@ -105,7 +109,9 @@ def plan(args: argparse.Namespace) -> None:
     plans = [(it, planning.plan(it, settings.current().static_budget)) for it in _profiles(args)]
     if args.json:
         fields = ("frame", "inputs", "static", "calls", "share")
-        listed = ({"job": of.job} | {name: getattr(it, name) for name in fields} for of, variants in plans for it in variants)
+        listed = (
+            {"job": of.job} | {name: getattr(it, name) for name in fields} for of, variants in plans for it in variants
+        )
         common.print_json(list(listed))
         return
     for number, (profile, variants) in enumerate(plans):

@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 __all__ = ["Profile", "ProfileError", "current", "exchange", "merge", "plan", "read", "write"]
 
 # A warm start imports this package to record, and needs none of these.
-_LAZY = {"ProfileError": "file", "read": "file", "write": "file", "Profile": "model", "merge": "model", "plan": "planning"}
+_LAZY = {
+    "ProfileError": "file",
+    "read": "file",
+    "write": "file",
+    "Profile": "model",
+    "merge": "model",
+    "plan": "planning",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,7 +21,7 @@ FORMAT = "preheat-profile"
 VERSION = 1
 MAX_BYTES = 64 * 10**6
 
-_Natural = Annotated[int, Meta(ge=0, lt=2**63)]
+_Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Dynamic = Annotated[str, Meta(pattern=r"^\?$")]
 _Time = Annotated[float, Meta(ge=0, lt=1e11)]
 _Stride = Annotated[str, Meta(pattern=r"^(\?|S\d{1,2})$")]
@@ -32,9 +32,9 @@ class ProfileError(PreheatError):
 
 
 class _Input(Struct, forbid_unknown_fields=True):
-    value: int | float | _Dynamic | None | UnsetType = UNSET
-    size: tuple[_Natural | _Dynamic | None, ...] | _Dynamic | None | UnsetType = UNSET
-    stride: tuple[_Natural | _Stride | None, ...] | _Dynamic | None | UnsetType = UNSET
+    value: int | float | _Dynamic | UnsetType | None = UNSET
+    size: tuple[_Natural | _Dynamic | None, ...] | _Dynamic | UnsetType | None = UNSET
+    stride: tuple[_Natural | _Stride | None, ...] | _Dynamic | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
         if isinstance(self.size, tuple) and isinstance(self.stride, tuple) and len(self.size) != len(self.stride):
@@ -51,7 +51,7 @@ class _Strided(Struct, forbid_unknown_fields=True):
 
 
 class _Row(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    calls: Annotated[int, Meta(ge=1, lt=2**63)]
+    calls: Annotated[int, Meta(ge=1, le=2**63 - 1)]
     inputs: dict[str, int | float | tuple[_Natural, ...] | _Strided]
     nearby: _Natural = 0
 

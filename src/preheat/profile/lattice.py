@@ -48,7 +48,7 @@ def relative_strides(sizes: Sequence[int], strides: Sequence[int]) -> tuple[Atom
     relative: list[Atom] = list(strides)
     ends_at: dict[int, str] = {}
     # Innermost first. Of two dimensions with one stride, the later is the inner.
-    for dim in sorted(reversed(range(len(sizes))), key=strides.__getitem__):
+    for dim in sorted(range(len(sizes)), key=lambda it: (strides[it], -it)):
         relative[dim] = ends_at.get(strides[dim], strides[dim])
         ends_at.setdefault(strides[dim] * sizes[dim], f"S{dim}")
     return tuple(relative)

@@ -111,14 +111,18 @@ def moving_together(rows: Histogram) -> list[list[Axis]]:
 def _unseen_mixes(rows: Histogram) -> Iterator[Signature]:
     """If batches of 1 and lengths of 1 both occur, so will a batch of 1 with a length of 1."""
     spread, calls = histogram.marginals(rows), sum(count.calls for count in rows.values())
-    groups = [it for it in moving_together(rows) if it[0][1] is not None and spread[it[0]][1] and max(spread[it[0]]) > 1]
+    groups = [
+        it for it in moving_together(rows) if it[0][1] is not None and spread[it[0]][1] and max(spread[it[0]]) > 1
+    ]
     choices = [
         [(1, sizes[1] / calls), (int(max((it for it in sizes if it > 1), key=sizes.__getitem__)), 1 - sizes[1] / calls)]
         for sizes in (spread[group[0]] for group in groups)
     ]
     for mix in itertools.product(*choices) if 1 < len(groups) <= _MOST_FREE_SIZES else ():
         if math.prod(chance for _, chance in mix) >= _LEAST_CHANCE:
-            yield resized(next(iter(rows)), {axis: it[0] for group, it in zip(groups, mix, strict=True) for axis in group})
+            yield resized(
+                next(iter(rows)), {axis: it[0] for group, it in zip(groups, mix, strict=True) for axis in group}
+            )
 
 
 def variants_of(name: str, frame: FrameProfile, budget: int = STATIC_BUDGET) -> list[Variant]:

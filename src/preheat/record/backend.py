@@ -20,22 +20,26 @@ from preheat.counters import Outcome
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content, of_inputs
 from preheat.entry.program import TorchProgram, kernels_of
-from preheat.entry.records import Graph, Record
+from preheat.entry.records import Record
 from preheat.errors import NotReplayable, StoreError
 from preheat.record import kernels, program, steering
-from preheat.record.order import Order
 from preheat.record.containment import Containment
 from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
+from preheat.record.order import Order
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
 from preheat.replay.lookup import Moment
 from preheat.store import activity
-from preheat.store.cache import Cache
 
 Compile = Callable[[GraphModule, Sequence[Any]], Any]
 
 # A stored graph is compiled again only if the profile's sizes are this many times its own, or the other way round.
 _WORTH_TUNING_AGAIN = 16
 _LEAST_WORK_TO_TUNE = 256
+
+
+class Graph(records.Graph, frozen=True, kw_only=True):
+    # The product of the dynamic sizes that its kernels were tuned for.
+    tuned_for: int = 0
 
 
 @dataclass
@@ -158,7 +162,11 @@ class _Job:
             listing = cache.find(Graph, self.key)
             self.builder.faults += listing.faults
             for name, record in listing.records.items():
-                if self._fits(record) and self._is_well_tuned(record) and not lookup.is_quarantined(cache, record.program):
+                if (
+                    self._fits(record)
+                    and self._is_well_tuned(record)
+                    and not lookup.is_quarantined(cache, record.program)
+                ):
                     try:
                         call = programs.load(cache, record.program, list(self.lifted.values()))
                     except StoreError as fault:

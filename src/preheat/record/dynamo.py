@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,12 +17,11 @@ from torch._dynamo.utils import orig_code_map
 
 from preheat.counters import Outcome
 from preheat.entry.records import Action, Entry
-from preheat.record import compat, entry, seen_sizes, steering, trace
-from preheat.record.order import Order
 from preheat.notices import logger
-import dataclasses
+from preheat.record import compat, entry, seen_sizes, steering, trace
 from preheat.record.backend import GraphBuilder
 from preheat.record.containment import Containment
+from preheat.record.order import Order
 from preheat.replay import bytecode, frames, verdict
 from preheat.replay.compat import Frame
 from preheat.replay.compat import eval_frame as evaluator
@@ -150,7 +150,9 @@ def _summary(answer: Any, builder: GraphBuilder) -> Traced:
     return result
 
 
-def _store(moment: Moment, watched: trace.Trace, answer: Any, builder: GraphBuilder, seconds: float) -> tuple[str, Entry | None]:
+def _store(
+    moment: Moment, watched: trace.Trace, answer: Any, builder: GraphBuilder, seconds: float
+) -> tuple[str, Entry | None]:
     containment, cache = builder.containment, builder.order.cache
     assert cache is not None
     lookup = frames.identify(moment.frame).key

@@ -9,9 +9,9 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._dynamo.variables import builder
 from torch._inductor.sizevars import SizeVarAllocator
@@ -53,7 +53,8 @@ class Steering:
 def _recompile_limit(least: int) -> contextlib.AbstractContextManager[Any]:
     config = torch._dynamo.config
     is_users = config.recompile_limit != config._config["recompile_limit"].default
-    return config.patch({} if is_users or least <= config.recompile_limit else {"recompile_limit": least})
+    changes = {} if is_users or least <= config.recompile_limit else {"recompile_limit": least}
+    return cast(contextlib.AbstractContextManager[Any], config.patch(changes))
 
 
 @contextlib.contextmanager

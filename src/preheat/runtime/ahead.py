@@ -8,7 +8,6 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from preheat import counters, settings
@@ -79,7 +78,9 @@ class Session:
         name, plan = call.top.recorder.observer.identity.name, _plan(call)
         given = _sources(call.signature)
         # Failing those, signatures from before the function gained an argument.
-        fitting = [it for it in plan if _sources(it.typical) == given] or [it for it in plan if _sources(it.typical) < given]
+        fitting = [it for it in plan if _sources(it.typical) == given] or [
+            it for it in plan if _sources(it.typical) < given
+        ]
         if not plan:
             self.unprofiled.append(name)
             return
@@ -89,7 +90,9 @@ class Session:
                 self.prepared.append(Prepared(name, variant.inputs, variant.static, variant.share, outcome, detail))
                 advance(self.prepared[-1])
         reason = "no call had these arguments, so there was none to resize"
-        self.prepared += [Prepared(name, it.inputs, it.static, it.share, "skipped", reason) for it in plan if it not in fitting]
+        self.prepared += [
+            Prepared(name, it.inputs, it.static, it.share, "skipped", reason) for it in plan if it not in fitting
+        ]
 
     def _outcomes(self, call: Call, plan: Sequence[Variant]) -> Iterator[tuple[Variant, tuple[str, str]]]:
         general, static = ([it for it in plan if it.static is kind] for kind in (False, True))
@@ -154,7 +157,12 @@ class Session:
 
     def _static(self, call: Call, variant: Variant) -> tuple[str, str]:
         cache, outcome = stores.current(), ("skipped", "it is loaded if it is stored, and cannot be built here")
-        if cache and not cache.readonly and call.region.on_miss() == "compile" and shutil.which(os.environ.get("CXX", "g++")):
+        if (
+            cache
+            and not cache.readonly
+            and call.region.on_miss() == "compile"
+            and shutil.which(os.environ.get("CXX", "g++"))
+        ):
             outcome = trials.try_static(call, variant.typical, cache)
             call.region.notice_new_entries()
         hits = counters.stats().direct_hits

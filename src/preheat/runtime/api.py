@@ -25,7 +25,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 Pass = Callable[[Any], Any]
 
 # The arguments that preheat handles, with the value of each that means "not given".
-_HANDLED = {"fullgraph": False, "dynamic": None, "mode": None, "options": None, "name": None, "recompile_limit": None, "passes": None}
+_HANDLED = {
+    "fullgraph": False,
+    "dynamic": None,
+    "mode": None,
+    "options": None,
+    "name": None,
+    "recompile_limit": None,
+    "passes": None,
+}
 _INERT = {"disable": False, "isolate_recompiles": False, "shapes_spec": None, "dynamic_shapes": None}
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -71,7 +79,9 @@ def _stop_validating_distributions() -> None:
 @overload
 def compile(model: F, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any) -> F: ...
 @overload
-def compile(model: None = None, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any) -> Callable[[F], F]: ...
+def compile(
+    model: None = None, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any
+) -> Callable[[F], F]: ...
 def compile(model: Any = None, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any) -> Any:
     """``torch.compile``, with every argument of it, served from the store where an entry fits.
 

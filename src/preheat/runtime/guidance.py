@@ -37,7 +37,7 @@ def steering_for(frame: Frame, watch: Watch, chooses_dynamic: bool) -> Steering:
 
 def _parsed(stored: Mapping[str, str]) -> dict[str, Seen]:
     return {
-        name: Seen(*(tuple(part) if isinstance(part, list) else part for part in json.loads(text)))
+        name: Seen._make(tuple(part) if isinstance(part, list) else part for part in json.loads(text))
         for name, text in stored.items()
     }
 
@@ -49,7 +49,9 @@ def learn(watch: Watch, steering: Steering, earlier: Iterable[Mapping[str, str]]
     varying = {name: seen for name, seen in beyond.items() if seen.varies and not name.endswith("._base")}
     before = model.seen_in(watch.observer.served)
     for each in map(_parsed, earlier):
-        before = model.joined(before, {name: it for name, it in each.items() if name in varying or not watch.observer.served})
+        before = model.joined(
+            before, {name: it for name, it in each.items() if name in varying or not watch.observer.served}
+        )
     current = now | varying
     causes = [it for name in current if name in before for it in lattice.changes(name, before[name], current[name])]
     if not causes and watch.observer.served:

@@ -150,7 +150,7 @@ def _identity(frame: Frame, is_top: bool) -> FrameId:
 class Top:
     """The frame that a compiled function starts in. Its calls are recorded before they enter it, however they fare."""
 
-    def __init__(self, function: types.FunctionType, owner: Sequence[Any]) -> None:
+    def __init__(self, function: Any, owner: Sequence[Any]) -> None:
         self.function = function
         self._owner = owner
         _tops.setdefault(id(function.__code__), weakref.WeakSet()).add(self)

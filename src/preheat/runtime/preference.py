@@ -23,7 +23,8 @@ _MAX_REMEMBERED = 4096
 def _is_for(seen_sizes: Mapping[str, str], signature: Signature) -> bool:
     compared = [(json.loads(seen_sizes[source]), value) for source, value in signature if source in seen_sizes]
     return bool(compared) and all(
-        size == list(value.sizes) if isinstance(value, Shape) else scalar == value for (scalar, size, _), value in compared
+        size == list(value.sizes) if isinstance(value, Shape) else scalar == value
+        for (scalar, size, _), value in compared
     )
 
 

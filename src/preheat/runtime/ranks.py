@@ -56,7 +56,7 @@ def collectives_so_far() -> int:
 
 
 def longest_wait() -> float:
-    """For another rank's compile. The others may be in a collective meanwhile, and this rank may yet have to compile."""
+    """For another rank's compile. Others may be in a collective meanwhile, and this rank may yet have to compile."""
     limits = [settings.current().lease_wait]
     for group in _groups():
         for device in group._device_types:

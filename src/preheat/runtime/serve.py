@@ -14,17 +14,17 @@ import torch
 
 from preheat import settings
 from preheat.counters import Outcome, Reason
+from preheat.entry.digest import of_inputs
 from preheat.entry.guards import Hold
 from preheat.entry.records import Action, Body, Entry, GraphGlobal
 from preheat.errors import CacheMiss, Damaged, PreheatError, PreheatWarning, StoreError
-from preheat.notices import logger, tell, warn_once
+from preheat.notices import logger, warn_once
 from preheat.replay import bytecode, compat, frames, lookup, programs, verdict
 from preheat.replay.compat import Frame
 from preheat.replay.lookup import Candidates, Hit, Miss, Moment
 from preheat.runtime import events, ranks, stores
 from preheat.runtime.observers import Watch
 from preheat.runtime.preference import DynamicVariant
-from preheat.entry.digest import of_inputs
 from preheat.store import activity, journal
 
 if TYPE_CHECKING:
@@ -218,7 +218,11 @@ class Visit:
         from preheat.runtime import checking
 
         self._count_hit(hit)
-        return self.region.compiler().trace(self.moment, self.rest, self.is_top, checking.order_for(hit, self.name)).verdict
+        return (
+            self.region.compiler()
+            .trace(self.moment, self.rest, self.is_top, checking.order_for(hit, self.name))
+            .verdict
+        )
 
     def _explain(self) -> Miss:
         if self.is_trial:

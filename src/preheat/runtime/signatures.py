@@ -132,7 +132,9 @@ class Layout:
                     self._reads.append(f"{name}.shape, {name}.stride()" if is_tensor else name)
             elif depth < MAX_DEPTH:
                 for child, inner in self._inside(name, value):
-                    waiting.append((child.source(source), inner, child.value, depth + 1, in_object or child.is_attribute))
+                    waiting.append(
+                        (child.source(source), inner, child.value, depth + 1, in_object or child.is_attribute)
+                    )
 
     def _inside(self, name: str, value: Any) -> Iterator[tuple[Child, str]]:
         found, base = list(itertools.islice(children(value), _MAX_VISITS)), container_type(value)
@@ -146,7 +148,12 @@ class Layout:
             elif base is dict:
                 yield child, f"dict.get({name}, {child.key!r}, layout)"
             else:
-                yield child, f"{name}[{child.key}]" if type(value) is base else f"{base.__name__}.__getitem__({name}, {child.key})"
+                yield (
+                    child,
+                    f"{name}[{child.key}]"
+                    if type(value) is base
+                    else f"{base.__name__}.__getitem__({name}, {child.key})",
+                )
 
     def first_reading(self) -> Reading:
         values, self.values = self.values, []

@@ -14,13 +14,13 @@ import torch
 
 from preheat.errors import PreheatWarning
 from preheat.notices import warn_once
+from preheat.record.passes import for_stock_compile
 from preheat.replay import compat
 from preheat.replay.fingerprint import is_torch_name, name_of
 from preheat.replay.trampoline import through_own_frame
 from preheat.runtime.compiled_module import CompiledModule
 from preheat.runtime.install import stock_compile
 from preheat.runtime.observers import Top, thread
-from preheat.record.passes import for_stock_compile
 from preheat.runtime.region import Region, mark_top, stance
 
 _OUR_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")
@@ -58,7 +58,7 @@ def _entry_point(target: Any) -> tuple[Any, Top | None]:
         module = getattr(target, "__self__", None)
         if module is None:
             return target, None
-    first = _unwrapped(module.forward) if module is not None else target
+    first: Any = _unwrapped(module.forward) if module is not None else target
     if _has_traceable_frame(first):
         if module is None:
             mark_top(target.__code__)
