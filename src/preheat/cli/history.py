@@ -5,10 +5,30 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from preheat import counters
 from preheat.cli import common
+
+if TYPE_CHECKING:
+    from preheat.store.journal import Event
+
+
+def _chosen(events: Sequence[Event], args: argparse.Namespace) -> list[Event]:
+    """By the flags alone: a job that the environment names must not hide the others."""
+    return [event for event in events if args.job in (None, event.job) and args.rank in (None, event.rank)]
+
+
+def _counted(events: Sequence[Event]) -> counters.Stats:
+    tally = counters.Tally()
+    for event in events:
+        tally.add(event.outcome, event.reason, event.saved, event.kernels_built)
+    return tally.snapshot()
+
+
+def _heading(event: Event) -> str:
+    return common.age_text(event.time) + ("" if event.rank is None else f", rank {event.rank}")
 
 
 def stats(args: argparse.Namespace) -> None:
@@ -19,15 +39,15 @@ def stats(args: argparse.Namespace) -> None:
     store = stores.local()
     if args.reset:
         journal.clear(store.root)
-    events = journal.read(store.root)
-    tally = counters.Tally()
-    for event in events:
-        tally.add(event.outcome, event.reason, event.saved, event.kernels_built)
-    total = tally.snapshot()
+    events = _chosen(journal.read(store.root), args)
+    total = _counted(events)
+    ranks = sorted({event.rank for event in events if event.rank is not None})
+    by_rank = {rank: _counted([event for event in events if event.rank == rank]) for rank in ranks}
     size = sum(item.size for item in store.scan())
     since = events[0].time if events else None
     if args.json:
-        common.print_json(dataclasses.asdict(total) | {"store_bytes": size, "since": since})
+        each_rank = {rank: dataclasses.asdict(counted) for rank, counted in by_rank.items()}
+        common.print_json(dataclasses.asdict(total) | {"store_bytes": size, "since": since, "ranks": each_rank})
         return
     print(f"Store {store.folder}, {common.size_text(size)}")
     if since is None:
@@ -44,6 +64,16 @@ def stats(args: argparse.Namespace) -> None:
         ("time saved", common.duration_text(total.seconds_saved)),
     ]
     common.print_table(("", ""), rows, right=[1])
+    if by_rank:
+        print()
+        common.print_table(
+            ("rank", "direct hits", "graph hits", "compiles", "eager fallbacks", "misses"),
+            [
+                (rank, it.direct_hits, it.graph_hits, it.compiles, it.eager_fallbacks, sum(it.misses.values()))
+                for rank, it in by_rank.items()
+            ],
+            right=range(6),
+        )
 
 
 def why(args: argparse.Namespace) -> None:
@@ -53,7 +83,7 @@ def why(args: argparse.Namespace) -> None:
     from preheat.runtime import stores
     from preheat.store import journal
 
-    misses = [event for event in journal.read(stores.local().root) if event.reason]
+    misses = [event for event in _chosen(journal.read(stores.local().root), args) if event.reason]
     shown = misses[-args.last :]
     if args.json:
         common.print_json([msgspec.structs.asdict(event) for event in shown])
@@ -61,15 +91,21 @@ def why(args: argparse.Namespace) -> None:
     if len(shown) < len(misses):
         print(f"The last {len(shown)} of {len(misses)} misses; -n shows more.\n")
     print(
-        "\n\n".join(f"{common.age_text(it.time)}: {common.printable(journal.describe(it))}" for it in shown)
+        "\n\n".join(f"{_heading(it)}: {common.printable(journal.describe(it))}" for it in shown)
         or "No misses are recorded."
     )
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--job", help="only this job")
+    parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
+    common.add_json_flag(parser)
 
 
 def add_commands(commands: Any) -> None:
     parser = common.add_command(commands, "why", why)
     parser.add_argument("-n", "--last", type=common.positive, default=10, metavar="N", help="how many (default: 10)")
-    common.add_json_flag(parser)
+    _add_flags(parser)
     parser = common.add_command(commands, "stats", stats)
     parser.add_argument("--reset", action="store_true", help="start counting again; entries are kept")
-    common.add_json_flag(parser)
+    _add_flags(parser)

@@ -156,18 +156,16 @@ class Session:
         return "compiled" if _traces() > before else "loaded", ""
 
     def _static(self, call: Call, variant: Variant) -> tuple[str, str]:
-        cache, outcome = stores.current(), ("skipped", "it is loaded if it is stored, and cannot be built here")
-        if (
-            cache
-            and not cache.readonly
-            and call.region.on_miss() == "compile"
-            and shutil.which(os.environ.get("CXX", "g++"))
-        ):
-            outcome = trials.try_static(call, variant.typical, cache)
-            call.region.notice_new_entries()
-        hits = counters.stats().direct_hits
         call.again(variant.typical)
-        return ("loaded", "") if outcome[0] == "skipped" and counters.stats().direct_hits > hits else outcome
+        if call.region.has_static_variant(variant.typical):
+            return "loaded", ""
+        cache, compiler = stores.current(), shutil.which(os.environ.get("CXX", "g++"))
+        if cache is None or cache.readonly or compiler is None or call.region.on_miss() != "compile":
+            return "skipped", "it is not stored, and cannot be built here"
+        outcome = trials.try_static(call, variant.typical, cache)
+        call.region.notice_new_entries()
+        call.again(variant.typical)
+        return outcome
 
 
 def warm_up(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Prepared]:

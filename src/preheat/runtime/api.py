@@ -18,7 +18,7 @@ from preheat.errors import SettingsError
 from preheat.notices import warn_once
 from preheat.record.passes import for_stock_compile
 from preheat.replay import compat
-from preheat.runtime import events, jobs
+from preheat.runtime import events, jobs, recording
 from preheat.runtime.install import stock_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -122,6 +122,7 @@ def compile(model: Any = None, *, on_miss: str | None = None, passes: Sequence[P
         context.region.compiler()
     _stop_validating_distributions()
     jobs.note_caller()
+    recording.start()
     if results_file := os.environ.get(jobs.BUILD_VARIABLE):
         from preheat.runtime import building
 

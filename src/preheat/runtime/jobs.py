@@ -42,6 +42,8 @@ def note_caller() -> None:
         if file and not _is_launcher(file) and module.partition(".")[0] not in {"preheat", *sys.stdlib_module_names}:
             _compiling_file = file
         frame = frame.f_back
+    # Now, since Python removes the script's name before it runs what atexit has.
+    _program()
 
 
 @functools.cache

@@ -58,12 +58,14 @@ class DynamicVariant:
             self._is_guarded = True
             self._guards.root.add_lambda_guard(self._accepts, ["a static variant goes first for these sizes"], None)
 
+    def gives_way(self, signature: Signature) -> bool:
+        return any(_is_for(each, signature) for each in self._static.values())
+
     def _accepts(self, local: Mapping[str, Any]) -> bool:
         reading = self._reader.read((), local)
         accepted = self._accepted.get(reading)
         if accepted is None:
-            signature = signature_of(reading)
-            accepted = not any(_is_for(each, signature) for each in self._static.values())
+            accepted = not self.gives_way(signature_of(reading))
             if len(self._accepted) < _MAX_REMEMBERED:
                 self._accepted[reading] = accepted
         return accepted

@@ -23,6 +23,7 @@ from preheat.runtime.after_import import after_import
 from preheat.runtime.serve import History, Visit
 
 if TYPE_CHECKING:
+    from preheat.profile.histogram import Signature
     from preheat.record.dynamo import Compiler
     from preheat.store.cache import Cache
 
@@ -114,6 +115,9 @@ class Region:
         twin = Region(self.arguments, "compile")
         twin.room, twin._compiler = self.room, self._compiler
         return twin
+
+    def has_static_variant(self, signature: Signature) -> bool:
+        return any(variant.gives_way(signature) for history in list(self.histories) for variant in history.dynamic)
 
     def notice_new_entries(self) -> None:
         with _lock:

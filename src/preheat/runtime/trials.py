@@ -58,6 +58,7 @@ def try_static(call: Call, signature: Signature, cache: Cache) -> tuple[str, str
     identity, machine = call.top.recorder.observer.identity, (compat.torch_build(), sorted(target.cpu_features()))
     options = sorted((name, it) for name, it in call.region.arguments.items() if isinstance(it, str | bool))
     lookup = of_inputs(tuple(identity), repr(signature), call.kind, options, machine, settings.current().target)
+    cache.fetch(Trial, lookup)
     if earlier := cache.find(Trial, lookup).records:
         return "dropped", f"{next(iter(earlier.values())).speed_up:.2f} x as fast when it was timed before"
     withheld = _Withheld(cache)
