@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import finish
 
+from preheat.entry import target
 from preheat.store.signing import Signer
 
 MODEL = """
@@ -22,11 +23,12 @@ def run(compile):
 """
 
 
+@pytest.mark.skipif(not target.LEVELS["x86-64-v3"] <= target.cpu_features(), reason="needs an x86-64-v3 CPU")
 def test_a_signed_bundle_serves_a_machine_with_an_empty_store_and_no_compiler(project):
     signer = Signer.generate()
     signer.save(project.folder / "key")
-    assert project.write(MODEL).run(target="x86-64-v2").served == {"compiles": 1}
-    exported = project.cli("export", "app.bundle", "--job", "app", "--target", "x86-64-v2", "--signing-key", "key")
+    assert project.write(MODEL).run(target="x86-64-v3").served == {"compiles": 1}
+    exported = project.cli("export", "app.bundle", "--job", "app", "--target", "x86-64-v3", "--signing-key", "key")
     entries = len(project.files("entries"))
     assert exported.stdout.startswith(f"app.bundle holds {entries} entries, 1 graph, 1 kernel")
 
@@ -46,7 +48,7 @@ def test_a_signed_bundle_serves_a_machine_with_an_empty_store_and_no_compiler(pr
 
     # The graph came along too.
     project.write(MODEL.replace("return self.layer(x).softmax(-1)", "y = self.layer(x); return y.softmax(-1)"))
-    assert project.run(target="x86-64-v2", strict=0, **image).served == {"graph_hits": 1}
+    assert project.run(target="x86-64-v3", strict=0, **image).served == {"graph_hits": 1}
 
 
 def test_a_miss_in_a_child_fails_the_gate_on_a_read_only_store(project):

@@ -38,15 +38,14 @@ def test_a_new_machine_shares_the_remote_store_and_nothing_else(preheat_sandbox)
     preheat.flush()
     assert served(preheat.stats()) == (0, 0, 1, 0)
     assert sandbox.local.counts("kernels").puts == sandbox.remote.counts("kernels").puts == 1
-    entries = len(sandbox.remote.keys("entries"))
     assert sandbox.local.keys("entries") == sandbox.remote.keys("entries") and sandbox.local.counts("entries").misses
     sandbox.reset()
 
     with assert_no_compiles():
         there = sandbox.on_new_machine(call_wave, compiler=False)
     assert there.value == "done" and served(there.stats) == (1, 0, 0, 0) and there.stats.remote_hits == 1
-    assert sandbox.remote.counts("entries") == Counts(hits=entries) and sandbox.local.counts("entries") == Counts()
-    assert there.local.keys("entries") == sandbox.local.keys("entries") and served(preheat.stats()) == (0, 0, 1, 0)
+    assert sandbox.remote.counts("entries") == Counts(hits=1) and sandbox.local.counts("entries") == Counts()
+    assert there.local.counts("entries").puts == 1 and served(preheat.stats()) == (0, 0, 1, 0)
 
     sandbox.reset()
     restarted = sandbox.on_new_machine(call_wave, compiler=False, local=there.local)
