@@ -38,14 +38,15 @@ def make_model(family: str, number: int, layers: int) -> Any:
         def __init__(self) -> None:
             super().__init__()
             self.layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(layers)))
-            self.setting = str(number) if family == "configurations" else ""
 
         @decorated
         def forward(self, x: Any) -> Any:
             y = self.layers(x)
             return y if self.setting != "negate" else -y
 
-    return (type(f"Model{number}", (Model,), {}) if family == "classes" else Model)()
+    model = (type(f"Model{number}", (Model,), {}) if family == "classes" else Model)()
+    model.setting = str(number) if family == "configurations" else ""
+    return model
 
 
 def work(family: str, models: int, layers: int) -> None:
@@ -70,14 +71,13 @@ def work_without_remote() -> None:
     from preheat.entry.records import Entry, Tuning
     from preheat.runtime import stores
 
-    started = time.perf_counter()
     cache = stores.current()
     assert cache is not None
     for frame in map(str, range(10)):
         cache.fetch(Entry, frame)
         with stores.lease(frame):
             cache.publish(frame, Tuning(files={}), {})
-    print("RESULT", json.dumps({"counters": vars(preheat.stats()), "seconds": time.perf_counter() - started}))
+    print("RESULT", json.dumps({"counters": vars(preheat.stats())}))
 
 
 def pad(folder: Path, total: int) -> None:
@@ -109,7 +109,10 @@ def measure(args: argparse.Namespace, root: Path) -> None:
     for total in args.entries:
         pad(root / "padded", total)
         report(f"{total} entries in the store", "classes", root / "padded")
-    for family, title in (("classes", "classes behind one decorator"), ("configurations", "configurations of one class")):
+    for family, title in (
+        ("classes", "classes behind one decorator"),
+        ("configurations", "configurations of one class"),
+    ):
         start(family, args.models, shutil.copytree(root / "one", root / family))
         report(f"{args.models} {title}", family, root / family)
 
