@@ -58,10 +58,13 @@ def test_unsigned_code_is_a_miss_of_its_own_and_none_of_it_is_loaded(project):
 
 @pytest.mark.skipif(not target.LEVELS["x86-64-v3"] <= target.cpu_features(), reason="needs an x86-64-v3 CPU")
 def test_store_in_an_image_serves_any_user_and_thread_count(project):
-    """As root, the program becomes another user once Python has loaded. Otherwise it can only lose the right to write."""
+    """As root, the program becomes another user, who may not be able to read this checkout."""
     project.write(f"""
         if VERSION and os.geteuid() == 0:
-            import preheat.runtime.api, preheat.runtime.serve
+            import importlib, pkgutil
+            for package in map(importlib.import_module, ("preheat.runtime", "preheat.record", "preheat.store")):
+                for module in pkgutil.iter_modules(package.__path__, f"{{package.__name__}}."):
+                    importlib.import_module(module.name)
             os.setgroups([]), os.setgid({NOBODY}), os.setuid({NOBODY})
         torch.set_num_threads(2 - VERSION)
         def f(x): return (x * 2).sum(1)
