@@ -44,6 +44,7 @@ def test_stalled_server_costs_a_start_one_timeout_and_one_warning(project):
     with broken_server("redis", "stalling") as variables:
         run = project.write(PROGRAM.replace(", preheat.flush()", "")).run(strict=0, timeout=0.3, **variables)
     assert (run.served, run.report["remote_failures"], len(run.warnings)) == ({"compiles": 1}, {"timeout": 1}, 1)
+    assert run.misses == {"remote": 1} and "did not answer within 0.3 s" in project.why()
 
 
 def test_unsigned_code_is_a_miss_of_its_own_and_none_of_it_is_loaded(project):

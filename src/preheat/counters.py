@@ -30,6 +30,7 @@ class Reason(enum.StrEnum):
     DAMAGED = "damaged"
     QUARANTINED = "quarantined"
     UNTRUSTED = "untrusted"
+    REMOTE = "remote"
     UNSUPPORTED = "unsupported"
     NEW = "new"
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.records import R, Record
-from preheat.errors import Damaged, Gone, NewerFormat, StoreError, Untrusted
+from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, StoreError, Untrusted
 from preheat.store import activity
 from preheat.store.base import Store, touch
 from preheat.store.objects import (
@@ -95,6 +95,11 @@ class Cache:
     def fetch(self, kind: type[Record], lookup: str) -> bool:
         """Ask the remote store for more records under a lookup key. True if ``find`` now has something new to say."""
         return self._tiers is not None and self._tiers.fetch(f"{kind.kind}/{lookup}")
+
+    @property
+    def outage(self) -> RemoteFault | None:
+        """Why the remote store is not being asked, if it is not."""
+        return None if self.remote is None else self.remote.reading.fault
 
     def used(self, key: str) -> None:
         """A record was hit: it is the last to be evicted, and one from the remote store is now kept."""
