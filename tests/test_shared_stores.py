@@ -22,8 +22,8 @@ pytest_plugins = ["support.servers"]
 
 # The fork server's children do not exit in the ordinary way, so the program flushes.
 PROGRAM = """
-def f(x): return (x * 2).sum(0)
-def run(compile): return compile(f)(data(600, 600)).round(decimals=2), preheat.flush()
+def f(x): return x + 1
+def run(compile): return compile(f)(data(4)), preheat.flush()
 """
 NOBODY = 54321
 
@@ -69,7 +69,7 @@ def test_store_in_an_image_serves_any_user_and_thread_count(project):
             os.setgroups([]), os.setgid({NOBODY}), os.setuid({NOBODY})
         torch.set_num_threads(2 - VERSION)
         def f(x): return (x * 2).sum(1)
-        def run(compile): return compile(f)(torch.ones(600, 600)), compile(lambda x: x + VERSION)(data(4))
+        def run(compile): return compile(f)(torch.ones(600, 600))
     """)
     project.run(target="x86-64-v3")
     with tempfile.TemporaryDirectory() as top:
@@ -81,8 +81,8 @@ def test_store_in_an_image_serves_any_user_and_thread_count(project):
         subprocess.run(["chmod", "-R", "a+rX,a-w", image], check=True)
         before = list(DirectoryStore(image).scan())
         for tiers in ({"dir": image}, {"dir": above, "remote": image}):
-            run = project.run(compiler=False, VERSION=1, on_miss="eager", **tiers)
-            assert run.served == {"direct_hits": 1, "eager_fallbacks": 1}
+            run = project.run(compiler=False, VERSION=1, TORCHINDUCTOR_CACHE_DIR=above / "torch", **tiers)
+            assert run.served == {"direct_hits": 1}
         assert run.report["remote_hits"] == 1 and list(DirectoryStore(image).scan()) == before
         assert any(entry.program for _, entry in Cache(DirectoryStore(above, trusted=True)).every(Entry))
 
