@@ -1,11 +1,12 @@
 """The remote tier, without torch: what travels, when, and what its failures cost."""
 
+import ctypes
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from preheat.cli import main
 from preheat.entry.records import Entry, Quarantine, Tuning
 from preheat.errors import Gone, RemoteFault
 from preheat.runtime import stores
-from preheat.store import DirectoryStore, MemoryStore, open_store
+from preheat.store import DirectoryStore, MemoryStore, deadline, open_store
 from preheat.store.cache import Cache, blob_key
 from preheat.store.remote import FIRST_REST_SECONDS, Remote
 from preheat.store.verify import verify
@@ -178,6 +179,16 @@ def test_broken_server_is_asked_once_and_has_its_own_counter(machines, kind, fau
                 cache.publish(lookup, *entry("one"))
         assert load(cache, "a") == ONE
         assert (preheat.stats().remote_failures, len(machines.warnings)) == ({cause: 1}, 1), machines.warnings
+
+
+def test_time_in_which_this_process_could_not_run_is_not_the_servers():
+    def hog_then_answer():
+        time.sleep(0.01)
+        ctypes.PyDLL(None).usleep(900_000)
+        time.sleep(0.01)
+        return "answer"
+
+    assert deadline.within(hog_then_answer, 0.6) == "answer"
 
 
 def test_strict_raises_an_upload_failure_on_the_thread_that_flushes(machines):
@@ -397,7 +408,8 @@ def test_push_and_pull_copy_what_is_lacking(machines, empty_remote, capsys, kind
     assert command(capsys, "push", status=1) == {"copied": 1, "present": 1, "damaged": 1}
     second = machines.new()
     assert [command(capsys, "pull"), command(capsys, "pull")] == [{"copied": 2}, {"present": 2}]
-    shutil.rmtree(first.local.folder)
+    second.store.put(second.store.list("entries/one")[0], b"damage")
+    assert command(capsys, "pull") == {"copied": 1, "present": 1}
     assert load(Cache(DirectoryStore(second.local.folder)), "one") == ONE and verify(second.local).damaged == {}
 
 

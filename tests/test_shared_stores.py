@@ -23,7 +23,7 @@ pytest_plugins = ["support.servers"]
 # The fork server's children do not exit in the ordinary way, so the program flushes.
 PROGRAM = """
 def f(x): return x + 1
-def run(compile): return compile(f)(data(4)), preheat.flush()
+def run(compile): return compile(f)(data(4)), VERSION or preheat.flush()
 """
 NOBODY = 54321
 
@@ -36,13 +36,13 @@ def test_new_machine_with_no_compiler_gets_direct_hits_from_the_remote(project, 
     run = project.run(compiler=False, dir=project.root / "new", **remote)
     assert (run.served, run.report["remote_hits"], run.report["traced"]) == ({"direct_hits": 1}, 1, 0)
     with broken_server("redis", "refusing") as dead:
-        again = project.run(compiler=False, dir=project.root / "new", **dead)
+        again = project.run(compiler=False, dir=project.root / "new", VERSION=1, **dead)
     assert (again.served, again.report["remote_failures"]) == ({"direct_hits": 1}, {})
 
 
 def test_stalled_server_costs_a_start_one_timeout_and_one_warning(project):
     with broken_server("redis", "stalling") as variables:
-        run = project.write(PROGRAM.replace(", preheat.flush()", "")).run(strict=0, timeout=0.3, **variables)
+        run = project.write(PROGRAM).run(VERSION=1, strict=0, timeout=0.3, **variables)
     assert (run.served, run.report["remote_failures"], len(run.warnings)) == ({"compiles": 1}, {"timeout": 1}, 1)
     assert run.misses == {"remote": 1} and "did not answer within 0.3 s" in project.why()
 

@@ -130,6 +130,8 @@ def gc(args: argparse.Namespace) -> None:
     from preheat.store import gc as collect
 
     store = stores.local()
+    if store.folder.is_file():
+        raise StoreError(f"{store.folder} is not a folder")
     if not args.dry_run:
         _require_writable(store.root)
     result = collect(store, settings.current().max_size, args.max_age, args.dry_run)

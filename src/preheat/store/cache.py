@@ -152,8 +152,8 @@ class Cache:
     def retire(self, key: str, share: bool = True) -> None:
         """Remove a record that a newer one has replaced. The remote store loses it after earlier uploads are done."""
         self.discard(key)
-        if share and self.remote is not None and not self.remote.readonly:
-            self.remote.uploads.remove(key)
+        if share and self._tiers is not None:
+            self._tiers.retire(key)
 
     def discard(self, key: str) -> None:
         if not self.readonly or self._tiers is not None:

@@ -13,6 +13,7 @@ from preheat.errors import Damaged
 
 T = TypeVar("T")
 _THREADS = 8
+_SLICE_SECONDS = 0.1
 
 
 def start(work: Callable[[], object], daemon: bool = True) -> threading.Thread | None:
@@ -51,15 +52,23 @@ def gather(jobs: Sequence[Callable[[], T]], seconds: float, started: float | Non
     results: dict[int, T | Damaged] = {}
     try:
         while len(results) < len(jobs):
-            index, result = finished.get(timeout=min(max(0, deadline - time.monotonic()), threading.TIMEOUT_MAX))
+            asked_at = time.monotonic()
+            wait = min(max(0, deadline - asked_at), _SLICE_SECONDS)
+            try:
+                index, result = finished.get(timeout=wait)
+            except queue.Empty:
+                # While this process was stopped, or another thread kept the GIL, the jobs could not run either.
+                if (overslept := time.monotonic() - asked_at - wait) > _SLICE_SECONDS:
+                    deadline += overslept
+                if time.monotonic() >= deadline:
+                    raise TimeoutError from None
+                continue
             if isinstance(result, Damaged):
                 results[index] = result
             elif isinstance(result, Exception):
                 raise result
             else:
                 results[index], deadline = result, time.monotonic() + seconds
-    except queue.Empty:
-        raise TimeoutError from None
     finally:
         waiting.clear()
     return [results[index] for index in range(len(jobs))]

@@ -96,7 +96,7 @@ class Lease:
         assert self._lock is not None
         while not self._over.wait(self._expiry / _BEATS_PER_EXPIRY):
             with contextlib.suppress(OSError, StoreError, PreheatWarning):
-                self._call(self._lock.renew, 0)
+                self._call(self._lock.renew, self._expiry / 2)
 
     def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
         lock, owner, self._owner = self._lock, self._owner, None

@@ -85,7 +85,7 @@ class Tiers(Overlay):
         self._written = written
         self._offers: dict[str, Offer] = {}
         self._uncounted: set[str] = set()
-        self._rejected: set[str] = set()
+        self._retired: set[str] = set()
         self._asked: set[tuple[str, ...]] = set()
 
     def get(self, key: str) -> bytes | None:
@@ -148,7 +148,7 @@ class Tiers(Overlay):
         started = self._remote.begin()
         listings = self._remote.read([functools.partial(_list, group) for group in groups], started)
         known = {key for group in groups for key in self.at_hand.list(group)}
-        listed = [key for listing in listings for key in listing or () if key not in self._rejected]
+        listed = [key for listing in listings for key in listing or () if key not in self._retired]
         # A record that is here without a trusted signature may have one there.
         wanted = [key for key in listed if key not in known or not self._is_trusted(key)]
         parcels = self._remote.read([functools.partial(self._read_record, key) for key in wanted], started)
@@ -171,7 +171,7 @@ class Tiers(Overlay):
             with contextlib.suppress(NewerFormat):
                 Offer.of(key, data)
         except Damaged:
-            self._reject(key)
+            self.retire(key)
             raise
         signatures = {}
         for name in self._verifier.signature_keys(key) if self._verifier and needs_signature(key) else ():
@@ -180,9 +180,9 @@ class Tiers(Overlay):
                 break
         return Parcel(key, data, {}, signatures)
 
-    def _reject(self, key: str) -> None:
-        """A record that is damaged or has lost a blob would cost every later start the same."""
-        self._rejected.add(key)
+    def retire(self, key: str) -> None:
+        """Never fetch a record again, and remove it from the remote store if that can be written."""
+        self._retired.add(key)
         if not self._remote.readonly:
             self._remote.uploads.remove(key)
 
@@ -204,7 +204,8 @@ class Tiers(Overlay):
                 self.memory.put(key, stored)
                 held[key] = stored
         if None in arrived:
-            self._reject(record)
+            # It would cost every later start the same.
+            self.retire(record)
             gone = self._withdraw(record, "the remote store has lost a part of it")
             if self._remote.lies == lies:
                 self._remote.report(RemoteFault(Cause.INCOMPLETE, "has lost a part of a record"))

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from preheat.entry.digest import of_content
 from preheat.entry.records import Record
 from preheat.errors import Damaged, NewerFormat, RemoteFault
 from preheat.store import deadline
@@ -75,6 +76,7 @@ class _Transfer:
     def __init__(self, source: Store, destination: Store, signer: Signer | None, verifier: Verifier | None) -> None:
         self._source, self._destination = source, destination
         self._signer, self._verifier = signer, verifier
+        self._to_folder = isinstance(destination, DirectoryStore)
         self._there = {item.key for item in destination.scan()}
         self._sent: set[str] = set()
         self._signatures = collections.defaultdict(list)
@@ -86,11 +88,13 @@ class _Transfer:
 
     def record(self, key: str) -> tuple[str, int]:
         """What became of a record, and how many bytes were written for it."""
+        data = self._destination.get(key) if key in self._there and self._to_folder else None
+        if data is not None and of_content(data) != digest_in(key):
+            self._there.discard(key)
+            data = None
         is_there = key in self._there
-        # Either copy will do to name the blobs, and the local one is nearer.
-        nearer = self._destination if is_there and isinstance(self._destination, DirectoryStore) else self._source
         try:
-            data = nearer.get(key) or b""
+            data = data or self._source.get(key) or b""
             blobs = set(map(blob_key, open_record(data, key, Record).blobs))
             if self._verifier is not None and not self._verifier.trusts(self._source, key):
                 return "untrusted", 0
@@ -114,8 +118,7 @@ class _Transfer:
 
     def _blob(self, key: str) -> int:
         # Anywhere but in a folder, a blob that is there may be about to expire, so a new record sends it again.
-        in_folder = isinstance(self._destination, DirectoryStore)
-        if key in self._sent or (in_folder and whole_blob(self._destination, digest_in(key)) is not None):
+        if key in self._sent or (self._to_folder and whole_blob(self._destination, digest_in(key)) is not None):
             return 0
         if (stored := whole_blob(self._source, digest_in(key))) is None:
             raise Damaged(f"blob {digest_in(key)[:12]} is missing or damaged")
