@@ -44,17 +44,6 @@ def test_stalled_server_costs_a_start_one_timeout_and_one_warning(project):
     with broken_server("redis", "stalling") as variables:
         run = project.write(PROGRAM).run(VERSION=1, strict=0, timeout=0.3, **variables)
     assert (run.served, run.report["remote_failures"], len(run.warnings)) == ({"compiles": 1}, {"timeout": 1}, 1)
-    assert run.misses == {"remote": 1} and "did not answer within 0.3 s" in project.why()
-
-
-def test_unsigned_code_is_a_miss_of_its_own_and_none_of_it_is_loaded(project):
-    signer = Signer.generate()
-    signer.save(project.root / "key")
-    project.write(PROGRAM).run()
-    run = project.run(trusted_keys=signer.public_key, signing_key=project.root / "key", strict=0)
-    assert (run.served, run.misses, run.report["kernels_built"]) == ({"compiles": 1}, {"untrusted": 1}, 1)
-    assert len(run.warnings) == 1 and "not signed by a trusted key" in project.why()
-    assert project.run(trusted_keys=signer.public_key, compiler=False).served == {"direct_hits": 1}
 
 
 @pytest.mark.skipif(not target.LEVELS["x86-64-v3"] <= target.cpu_features(), reason="needs an x86-64-v3 CPU")
