@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from support.servers import HOST, broken_server, free_port, serving
+from support.servers import HOST, broken_server, fake_server, free_port, serving
 
 import preheat
 from preheat.entry import target
@@ -20,10 +20,9 @@ from preheat.store.cache import Cache
 
 pytest_plugins = ["support.servers"]
 
-# The fork server's children do not exit in the ordinary way, so the program flushes.
 PROGRAM = """
 def f(x): return x + 1
-def run(compile): return compile(f)(data(4)), VERSION or preheat.flush()
+def run(compile): return compile(f)(data(4))
 """
 NOBODY = 54321
 
@@ -32,17 +31,22 @@ NOBODY = 54321
 def test_new_machine_with_no_compiler_gets_direct_hits_from_the_remote(project, empty_remote, kind):
     remote = empty_remote(kind) | {"timeout": 30}
     built = project.write(PROGRAM).run(**remote)
-    assert built.served == {"compiles": 1} and built.report["remote_uploads"] >= 3
+    assert built.served == {"compiles": 1} and built.report["remote_failures"] == {}
     run = project.run(compiler=False, dir=project.root / "new", **remote)
     assert (run.served, run.report["remote_hits"], run.report["traced"]) == ({"direct_hits": 1}, 1, 0)
-    with broken_server("redis", "refusing") as dead:
-        again = project.run(compiler=False, dir=project.root / "new", VERSION=1, **dead)
-    assert (again.served, again.report["remote_failures"]) == ({"direct_hits": 1}, {})
+
+
+def test_local_hit_touches_no_network_from_start_to_exit(project):
+    project.write(PROGRAM).run()
+    requests = []
+    with fake_server(requests.append) as port:
+        run = project.cli("run", "app.py", compiler=False, remote=f"redis://{HOST}:{port}")
+    assert (run.served, requests, run.stderr) == ({"direct_hits": 1}, [], "")
 
 
 def test_stalled_server_costs_a_start_one_timeout_and_one_warning(project):
     with broken_server("redis", "stalling") as variables:
-        run = project.write(PROGRAM).run(VERSION=1, strict=0, timeout=0.3, **variables)
+        run = project.write(PROGRAM).run(strict=0, timeout=0.3, **variables)
     assert (run.served, run.report["remote_failures"], len(run.warnings)) == ({"compiles": 1}, {"timeout": 1}, 1)
 
 
