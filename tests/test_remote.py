@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from urllib.parse import unquote, urlencode
 
 import pytest
 import redis
@@ -360,6 +361,22 @@ def test_aws_profiles_and_regions_are_those_of_the_aws_tools(machines, tmp_path,
         assert open_store(f"s3://cache{options}").get("entries/a/b") is None
     key, _, region = requests[0].partition("Credential=")[2].split("/")[:3]
     assert f"{key}/*/{region}" == signed_with
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_google_and_azure_urls_ask_for_the_object_under_their_prefix(machines, scheme):
+    requests = []
+    with fake_server(lambda request: requests.append(request.decode()) or http(404)) as port:
+        endpoint = f"http://{HOST}:{port}"
+        account = {"gcs_base_url": endpoint, "disable_oauth": True}
+        account |= dict.fromkeys(["client_email", "private_key", "private_key_id"], "")
+        options = {
+            "gs": {"service_account_key": json.dumps(account)},
+            "az": {"account_name": "dummy", "account_key": "ZHVtbXk=", "endpoint": endpoint},
+        }
+        machines.use(s3_variables(port))
+        assert open_store(f"{scheme}://cache/team?{urlencode(options[scheme])}").get("entries/a/b") is None
+    assert unquote(requests[0]).startswith("GET /cache/team/v1/entries/a/b ")
 
 
 def test_bucket_in_another_region_is_followed(machines):

@@ -67,14 +67,14 @@ class CloudStore:
         self._lock = threading.Lock()
         self._relays: dict[int, Any] = {}
         self._region: str | None = None
+        self._endpoint: str | None = None
         found = re.fullmatch(r"(\w+)://([\w.-]+)(/[^?#@]*)?(\?.*)?", url)
         if found is None:
             raise StoreError(f"expected {url.partition(':')[0]}://BUCKET[/PREFIX][?OPTIONS], without credentials")
         self._scheme, self._bucket = found[1].lower(), found[2]
         self._prefix = "/".join([*filter(None, (found[3] or "").split("/")), LAYOUT])
         self._options = dict(parse_qsl(urlsplit(url).query))
-        self._aws = aws.AwsSetup(self._options) if self._scheme == "s3" and self._relay() is None else None
-        self._relay()
+        self._aws = aws.AwsSetup(self._options) if self._relay() is None and self._scheme == "s3" else None
 
     def _relay(self) -> Any:
         """In a forked child, a new process that makes the requests for it."""
@@ -89,7 +89,7 @@ class CloudStore:
     def _connect(self) -> Any:
         config, provider = (dict(self._options), None) if self._aws is None else self._aws.arguments()
         config |= {"region": self._region} if self._region else {}
-        self._endpoint = config.get("endpoint") or os.environ.get("AZURE_STORAGE_ENDPOINT", "") * (self._scheme == "az")
+        self._endpoint = config.get("endpoint")
         timeout, pause = datetime.timedelta(seconds=self._timeout), datetime.timedelta(milliseconds=50)
         # Plain HTTP is used only for an endpoint that the user has written that way.
         client_options = {"timeout": timeout, "connect_timeout": timeout, "allow_http": True}
@@ -152,7 +152,10 @@ class CloudStore:
                 client.delete(key)
 
         checked(key)
-        relay.call("delete", key) if (relay := self._relay()) else self._ask(remove)
+        if relay := self._relay():
+            relay.call("delete", key)
+        else:
+            self._ask(remove)
 
     def list(self, group: str) -> list[str]:
         checked(f"{group}/x")
