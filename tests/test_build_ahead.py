@@ -27,7 +27,7 @@ HOT = """
     @torch.library.custom_op("app::pause", mutates_args=())
     def pause(x: torch.Tensor, general: bool) -> torch.Tensor:
         calls.append(general)
-        time.sleep(0.003 if general == (os.environ["SLOW"] == "general") else 0)
+        time.sleep(0.05 if general == (os.environ["SLOW"] == "general") else 0)
         return x + 1
     pause.register_fake(lambda x, general: torch.empty_like(x))
     from torch.fx.experimental.symbolic_shapes import has_static_value

@@ -1,4 +1,4 @@
-"""A compiled graph, in the two forms that can be loaded."""
+"""A compiled graph, in the forms that can be loaded."""
 
 from __future__ import annotations
 
@@ -105,10 +105,28 @@ class TorchProgram(Struct, frozen=True, tag="torch"):
     kernels: dict[str, ContentDigest]
 
 
-Program = LeanProgram | TorchProgram
+# The number of a piece, counted from 1, and which of its results. Piece 0 stands for the graph's own inputs.
+Place = tuple[int, int]
+
+
+class Piece(Struct, frozen=True):
+    program: LeanProgram | TorchProgram
+    inputs: list[Place]
+
+
+class SplitProgram(Struct, frozen=True, tag="split"):
+    """Programs that run one after another, each with a backward of its own."""
+
+    pieces: list[Piece]
+    outputs: list[Place]
+
+
+Program = LeanProgram | TorchProgram | SplitProgram
 
 
 def kernels_of(program: Program) -> set[ContentDigest]:
+    if isinstance(program, SplitProgram):
+        return set().union(*(kernels_of(piece.program) for piece in program.pieces))
     if isinstance(program, TorchProgram):
         return set(program.kernels.values())
     backward = program.backward.wrapper.kernels if program.backward else {}

@@ -66,6 +66,8 @@ class Graph(Record, frozen=True, kw_only=True):
     shape_guards: str
     mutated_inputs: list[int]
     seconds: float
+    # The product of the dynamic sizes that its kernels were tuned for.
+    tuned_for: int = 0
 
 
 class Kernel(Record, frozen=True, kw_only=True):

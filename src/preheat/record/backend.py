@@ -20,26 +20,20 @@ from preheat.counters import Outcome
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content, of_inputs
 from preheat.entry.program import TorchProgram, kernels_of
-from preheat.entry.records import Record
+from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
 from preheat.record import kernels, program, steering
 from preheat.record.containment import Containment
 from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
 from preheat.record.order import Order
+from preheat.record.split import Compile, Split
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
 from preheat.replay.lookup import Moment
 from preheat.store import activity
 
-Compile = Callable[[GraphModule, Sequence[Any]], Any]
-
 # A stored graph is compiled again only if the profile's sizes are this many times its own, or the other way round.
 _WORTH_TUNING_AGAIN = 16
 _LEAST_WORK_TO_TUNE = 256
-
-
-class Graph(records.Graph, frozen=True, kw_only=True):
-    # The product of the dynamic sizes that its kernels were tuned for.
-    tuned_for: int = 0
 
 
 @dataclass
@@ -113,11 +107,10 @@ class _Job:
         self.facts = facts
         # Without a key the graph is still stored with its frame; it only cannot be found from another trace.
         with contextlib.suppress(NotReplayable):
-            if not self.context.fakify_first_call:
-                sizes = InstructionTranslator.current_tx().output.input_source_to_sizes_strides
-                pairs = zip(self.inputs, self.sources, strict=True)
-                inputs = [input_facts(value, sizes.get(source), moment.prints) for value, source in pairs]
-                self.key = of_inputs(self.tag, inputs, self._known_about_sizes())
+            sizes = InstructionTranslator.current_tx().output.input_source_to_sizes_strides
+            pairs = zip(self.inputs, self.sources, strict=True)
+            inputs = [input_facts(value, sizes.get(source), moment.prints) for value, source in pairs]
+            self.key = of_inputs(self.tag, inputs, self._known_about_sizes())
 
     def _built(self, call: Any, outcome: Outcome, record: Graph | None = None) -> Built:
         return Built(call, outcome, self.sources, list(self.lifted.values()), self.facts, record)
@@ -256,9 +249,11 @@ class _Job:
         assert cache is not None and self.facts is not None
         if assembly.metadata is None:
             raise NotReplayable("its graph did not pass through AOTAutograd")
-        if len(assembly.metadata.input_info) != len(self.inputs) or not self._apart(assembly.mutated_inputs()):
+        split = built.call if isinstance(built.call, Split) else None
+        mutated = (split or assembly).mutated_inputs()
+        if not (split or len(assembly.metadata.input_info) == len(self.inputs)) or not self._apart(mutated):
             raise NotReplayable("it changes an input that shares memory with another input")
-        captured = program.capture(built.call, assembly, shelf)
+        captured = split.capture(shelf) if split else program.capture(built.call, assembly, shelf)
         data = records.pack(captured)
         digest = of_content(data)
         if lookup.is_quarantined(cache, digest):
@@ -266,20 +261,19 @@ class _Job:
         binaries = sorted(kernels_of(captured))
         builder.blobs[digest] = data
         shape_guards = self._shape_guards(guards_before)
+        on_gpu = bool(self.facts.devices - {"cpu", "meta"})
         built.record = Graph(
             blobs=[digest, *binaries],
-            target=kernels.current_target(
-                [shelf.blobs[it] for it in binaries], bool(self.facts.devices - {"cpu", "meta"})
-            ),
+            target=kernels.current_target([shelf.blobs[it] for it in binaries], on_gpu),
             program=digest,
             shape_guards=shape_guards or "",
-            mutated_inputs=assembly.mutated_inputs(),
+            mutated_inputs=mutated,
             seconds=round(seconds, 2),
             tuned_for=self._tuned_for(),
         )
         if self.key and shape_guards is not None:
             self.records.append((self.key, built.record))
-        if isinstance(captured, TorchProgram):
+        if isinstance(captured, TorchProgram) or on_gpu:
             built.call = torch_loader.keeping_tuning(built.call, cache, digest)
 
     def _shape_guards(self, before: int) -> str | None:

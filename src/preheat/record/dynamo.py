@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from torch._dynamo.utils import orig_code_map
 from preheat.counters import Outcome
 from preheat.entry.records import Action, Entry
 from preheat.notices import logger
-from preheat.record import compat, entry, seen_sizes, steering, trace
+from preheat.record import compat, entry, seen_sizes, split, steering, trace
 from preheat.record.backend import GraphBuilder
 from preheat.record.containment import Containment
 from preheat.record.order import Order
@@ -47,14 +48,23 @@ class _Backend(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
     builder: GraphBuilder | None = None
     passes: Sequence[Any] = ()
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.splits: list[split.Split] = []
+
     def __call__(self, graph: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        compile = super().__call__
+        compile = functools.partial(super().__call__, **kwargs)
+        if self.splits:
+            return self.splits[-1].compile_piece(compile, graph, inputs)
+        return self.build(graph, inputs, compile, storable=not kwargs)
+
+    def build(self, graph: Any, inputs: Sequence[Any], compile: split.Compile, storable: bool = True) -> Any:
         if self.passes:
             from preheat.fx.passes import run_passes
 
             graph = run_passes(graph, self.passes, inputs)
-        if self.builder is None or kwargs:
-            return compile(graph, inputs, **kwargs)
+        if self.builder is None or not storable:
+            return compile(graph, inputs)
         built = self.builder.build(graph, inputs, compile)
         inspect = self.builder.order.inspect
         return built.call if inspect is None else inspect(built)
@@ -94,6 +104,7 @@ class Compiler:
             if isinstance(cached.guard_manager, verdict.ReplayedGuards):
                 orig_code_map[cached.code] = code
         with contextlib.ExitStack() as stack:
+            stack.enter_context(split.taking_whole_graphs(self._backend.build, self._backend.splits))
             for enter in self._context.enter_exit_hooks:
                 stack.callback(enter())
             return eval_frame._callback_from_stance(self._context.callback)(frame, *rest)

@@ -78,6 +78,9 @@ def _bare(function: Any, *harmless: str) -> Any:
         function = innermost_fn(function)
         if isinstance(function, SerializableCompiledFunction):
             function = function.compiled_fn
+        elif _qualname(function).startswith("FakifiedOutWrapper.") and cells(function).get("fakified_out", ...) is None:
+            # It answered one call with fake tensors, for the next piece of a split graph to be compiled on.
+            function = function.__wrapped__
         elif getattr(getattr(function, "__code__", None), "co_name", None) in harmless:
             function = function.__wrapped__
         else:
@@ -221,7 +224,7 @@ def _for_torch(compiled: Any, shelf: KernelShelf, why: NotLean) -> TorchProgram:
     return TorchProgram(folders.sub(lambda found: b"_" * len(found[0]), pickled), kernels)
 
 
-def capture(compiled: Any, assembly: Assembly, shelf: KernelShelf) -> Program:
+def capture(compiled: Any, assembly: Assembly, shelf: KernelShelf) -> LeanProgram | TorchProgram:
     try:
         return _lean(compiled, assembly, shelf)
     except NotLean as why:

@@ -12,7 +12,7 @@ import torch
 
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest
-from preheat.entry.program import LeanProgram, Program
+from preheat.entry.program import LeanProgram, Program, TorchProgram
 from preheat.replay import compat, lean, meter, torch_loader
 from preheat.store.cache import Cache
 
@@ -34,16 +34,29 @@ def _modes_cleared() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
+def _boxed(program: Program, digest: ContentDigest, cache: Cache) -> lean.Boxed:
+    if isinstance(program, LeanProgram):
+        return lean.load(program, cache.blob)
+    if isinstance(program, TorchProgram):
+        return torch_loader.load(program, digest, cache)
+    pieces = [(_boxed(piece.program, digest, cache), piece.inputs) for piece in program.pieces]
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        results: list[Sequence[Any]] = [inputs]
+        for call, places in pieces:
+            results.append(call([results[number][index] for number, index in places]))
+        return [results[number][index] for number, index in program.outputs]
+
+    return run
+
+
 def load(
     cache: Cache, digest: ContentDigest, lifted: Sequence[torch.Tensor] = (), without_modes: bool = False
 ) -> GraphCall:
     """``lifted`` are first inputs that the caller does not pass. Guards on their identity keep them valid."""
     program = read(cache, digest)
     with _modes_cleared():
-        if isinstance(program, LeanProgram):
-            boxed = lean.load(program, cache.blob)
-        else:
-            boxed = torch_loader.load(program, digest, cache)
+        boxed = _boxed(program, digest, cache)
     if without_modes:
         boxed = _modes_cleared()(boxed)
     set_eval_frame = compat.eval_frame.set_eval_frame
