@@ -1,29 +1,34 @@
 """Jobs of several ranks, on gloo over loopback."""
 
 import json
-import os
 import re
-import socket
 import subprocess
 import sys
+import uuid
 
-import pytest
 from support import Run, finish
+
+pytest_plugins = ["support.servers"]
 
 TRAIN = """
     import copy, signal
     import torch.distributed as dist
     from torch.nn.parallel import DistributedDataParallel
-    dist.init_process_group("gloo")
+    join_group()
     rank = dist.get_rank()
     if os.environ.get("KILL_MARK"):
         from torch._inductor import compile_fx
         def die(*args, **kwargs): os.kill(os.getpid(), signal.SIGKILL)
-        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and not os.path.exists(os.environ["KILL_MARK"]):
+        if not os.path.exists(os.environ["KILL_MARK"]):
             compile_fx.compile_fx = lambda *args, **kwargs: (open(os.environ["KILL_MARK"], "w"), die())
     torch.manual_seed(0)
     # Each large layer fills a bucket, so Dynamo cuts the graph.
-    net = nn.Sequential(nn.Linear(8, 512), nn.ReLU(inplace=True), nn.Linear(512, 512), nn.ReLU(inplace=True), nn.Linear(512, 1))
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = nn.Linear(8, 512), nn.Linear(512, 512), nn.Linear(512, 1)
+        def forward(self, x): return self.c(self.b(self.a(x).relu_()).relu_())
+    net = Net()
     def losses(compile):
         model = compile(DistributedDataParallel(copy.deepcopy(net), bucket_cap_mb=1))
         optimizer, found = torch.optim.SGD(model.parameters(), lr=0.01), []
@@ -37,17 +42,15 @@ TRAIN = """
 """
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(project, *flags, command=("run", "app.py"), **variables):
+def torchrun(project, job, *flags, command=("run", "app.py"), **variables):
+    # Through files: torch's TCP store would listen on every interface.
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={project.root / job}"]
+    meeting += [f"--rdzv-id={job}", "--local-addr=127.0.0.1"]
+    variables |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
     return subprocess.Popen(
-        [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *flags, "-m", "preheat", *command],
+        [sys.executable, "-m", "torch.distributed.run", *meeting, *flags, "-m", "preheat", *command],
         cwd=project.folder,
-        env=project.environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1, **variables),
+        env=project.environment(**variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -55,13 +58,12 @@ def torchrun(project, *flags, command=("run", "app.py"), **variables):
 
 
 def two_ranks(project, **options):
-    return finish(torchrun(project, "--nproc-per-node=2", f"--master-port={free_port()}", **options)).succeeded()
+    return finish(torchrun(project, uuid.uuid4().hex, "--nproc-per-node=2", **options)).succeeded()
 
 
 def two_nodes(project, stores, *flags, **options):
-    port = free_port()
-    common = ["--nnodes=2", "--nproc-per-node=1", f"--master-port={port}", *flags]
-    nodes = [torchrun(project, *common, f"--node-rank={n}", dir=project.root / it, **options) for n, it in enumerate(stores)]
+    job = uuid.uuid4().hex
+    nodes = [torchrun(project, job, "--nnodes=2", *flags, dir=project.root / it, **options) for it in stores]
     runs = [finish(node) for node in nodes]
     return Run(0, *("".join(getattr(run.succeeded(), name) for run in runs) for name in ("stdout", "stderr")))
 
@@ -90,10 +92,11 @@ def test_ddp_ranks_compile_once_between_them_and_restart_with_no_compiler(projec
     assert "80 calls on 2 ranks" in project.cli("profile", "show").stdout
 
 
-def test_nodes_that_share_only_redis_compile_once_whether_warm_or_cold(project, redis_url):
+def test_nodes_that_share_only_redis_compile_once_whether_warm_or_cold(project, empty_remote):
+    redis = empty_remote("redis")
     project.write(TRAIN)
-    assert served(two_nodes(project, "ab", remote=redis_url)) == {"compiles": 1, "direct_hits": 1}
-    assert served(two_nodes(project, "ac", remote=redis_url, compiler=False)) == {"direct_hits": 2}
+    assert served(two_nodes(project, "ab", **redis)) == {"compiles": 1, "direct_hits": 1}
+    assert served(two_nodes(project, "ac", compiler=False, **redis)) == {"direct_hits": 2}
 
 
 def test_warm_node_and_cold_node_with_nothing_shared_run_to_the_end(project):
@@ -102,10 +105,10 @@ def test_warm_node_and_cold_node_with_nothing_shared_run_to_the_end(project):
     assert served(two_nodes(project, "ab")) == {"compiles": 1, "direct_hits": 1}
 
 
-def test_restarted_job_takes_over_the_lease_of_a_killed_compiler(project, redis_url):
+def test_restarted_job_takes_over_the_lease_of_a_killed_compiler(project, empty_remote):
+    redis = empty_remote("redis")
     project.write(TRAIN)
-    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--max-restarts=3"]
-    run = two_nodes(project, "ab", *rendezvous, remote=redis_url, KILL_MARK=project.root / "killed")
+    run = two_nodes(project, "ab", "--max-restarts=3", KILL_MARK=project.root / "killed", **redis)
     assert (project.root / "killed").exists() and sum(served(run).values()) == 2
     assert len({file.name for store in "ab" for file in (project.root / store).glob("v1/graphs/*/*")}) == 1
 
@@ -115,7 +118,7 @@ def test_ranks_share_collectives_but_nothing_that_holds_a_rank_or_group(project)
         import torch.distributed as dist
         import torch.distributed._functional_collectives as collectives
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-        dist.init_process_group("gloo")
+        join_group()
         rank, alone = dist.get_rank(), [dist.new_group([n]) for n in range(2)]
         def summed(x, group): return collectives.all_reduce(x * 2, "sum", group) + 1
         def ranked(x): return x * (dist.get_rank() + 2)
@@ -145,7 +148,7 @@ def test_build_on_two_ranks_compiles_each_variant_once(project):
     project.write("""
         import itertools
         import torch.distributed as dist
-        if "RANK" in os.environ: dist.init_process_group("gloo")
+        if "RANK" in os.environ: join_group()
         f = torch.compile(lambda x: x.permute(2, 1, 0))
         every = [sizes for sizes in itertools.product((1, 2), repeat=3)] + [(3, 4, 5)]
         for sizes in every if VERSION else every[-1:]: same(f(data(*sizes)), data(*sizes).permute(2, 1, 0))
@@ -163,11 +166,11 @@ def test_build_on_two_ranks_compiles_each_variant_once(project):
 def test_ranks_with_no_shared_store_exchange_profiles_and_plan_alike(project):
     project.write("""
         import torch.distributed as dist
-        dist.init_process_group("gloo")
+        join_group()
         f = torch.compile(lambda x: x + 1)
         for _ in range(2): f(data(4 + dist.get_rank()))
         whole = preheat.profile.exchange()
-        print("PLAN", [(it.inputs, it.calls) for it in preheat.profile.plan(whole)], flush=True)
+        print(f"PLAN {[(it.inputs, it.calls) for it in preheat.profile.plan(whole)]}", flush=True)
         dist.destroy_process_group()
     """)
     assert two_nodes(project, "ab", on_miss="eager").stdout.count("PLAN [('x=[?]', 4)]") == 2

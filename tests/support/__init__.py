@@ -17,6 +17,10 @@ import torch.nn.functional as F
 from torch import nn
 VERSION = int(os.environ.get("VERSION", 0))
 def data(*shape, seed=0): return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+def join_group():
+    place = f"file://{os.getcwd()}/group-{os.environ['TORCHELASTIC_RUN_ID']}-{os.environ['MASTER_PORT']}"
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    torch.distributed.init_process_group("gloo", init_method=place, rank=rank, world_size=size)
 def same(got, expected):
     assert type(got) is type(expected), (type(got), type(expected))
     if isinstance(got, torch.Tensor):
@@ -33,7 +37,7 @@ def same(got, expected):
 
 REPORT = """
 traced = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {"frames": {"total": 0}})["frames"]["total"]
-print("REPORT", json.dumps(dataclasses.asdict(preheat.stats()) | {"traced": traced}))
+print("REPORT " + json.dumps(dataclasses.asdict(preheat.stats()) | {"traced": traced}))
 """
 
 # A program that defines run(compile) is compared with itself run eagerly.

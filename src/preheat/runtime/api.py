@@ -90,10 +90,10 @@ def compile(model: Any = None, *, on_miss: str | None = None, passes: Sequence[P
     """
     if on_miss is not None:
         on_miss = str(settings.parse("on_miss", on_miss, "preheat.compile()"))
-    if not isinstance(passes, list | tuple | None) or not all(map(callable, passes or ())):
-        raise TypeError(f"passes must be a list of functions that take a GraphModule, and is {passes!r}")
     if passes:
-        arguments["passes"] = tuple(passes)
+        from preheat.fx.passes import check_passes
+
+        arguments["passes"] = tuple(check_passes(passes))
     if model is None:
         return functools.partial(compile, on_miss=on_miss, **arguments)
     if not compat.is_tested() or sys.platform == "win32":
