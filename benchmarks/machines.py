@@ -29,6 +29,17 @@ def folder_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
+def _environment(variables: Mapping[str, str] | None) -> dict[str, str]:
+    """An empty value takes a variable away."""
+    own = {name: text for name, text in os.environ.items() if not name.startswith(("PREHEAT_", "TORCHINDUCTOR_"))}
+    return {name: text for name, text in {**own, **(variables or {})}.items() if text}
+
+
+def command(*arguments: object, variables: Mapping[str, str] | None = None) -> str:
+    line = [sys.executable, "-m", "preheat", *map(str, arguments)]
+    return subprocess.run(line, env=_environment(variables), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
 def run(
     arguments: Sequence[object],
     *,
@@ -45,13 +56,12 @@ def run(
         folder.mkdir(exist_ok=True)
         if store is not None and copy_store:
             store = shutil.copytree(store, Path(scratch, "store"))
-        env = {name: text for name, text in os.environ.items() if not name.startswith(("PREHEAT_", "TORCHINDUCTOR_"))}
-        env |= {"TMPDIR": str(folder), "PREHEAT_DIR": str(store or Path(scratch, "store")), "PREHEAT_STRICT": "1"}
+        env = {"TMPDIR": str(folder), "PREHEAT_DIR": str(store or Path(scratch, "store")), "PREHEAT_STRICT": "1"}
         env |= {} if compiler else {"PATH": scratch, "CXX": str(Path(scratch, "no-compiler"))}
-        env |= variables or {}
-        started, result = time.perf_counter(), None
-        command = [sys.executable, *map(str, arguments)]
-        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=errors, text=True) as process:
+        env = _environment({**env, **(variables or {})})
+        started, result, printed = time.perf_counter(), None, []
+        argv = [sys.executable, *map(str, arguments)]
+        with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=errors, text=True) as process:
             assert process.stdout is not None
             for line in process.stdout:
                 word, _, rest = line.partition(" ")
@@ -59,11 +69,18 @@ def run(
                     on_progress(*map(int, rest.split()))
                 elif word == "RESULT":
                     result = json.loads(rest)
+                else:
+                    printed.append(line)
             _, status, usage = os.wait4(process.pid, 0)
         if status or result is None:
             errors.seek(0)
-            raise SystemExit(f"{' '.join(command)} failed:\n{errors.read()[-4000:]}")
-        return {**result, "process_seconds": time.perf_counter() - started, "peak_bytes": usage.ru_maxrss * 1024}
+            raise SystemExit(f"{' '.join(argv)} failed:\n{errors.read()[-4000:]}")
+        return {
+            **result,
+            "printed": "".join(printed),
+            "process_seconds": time.perf_counter() - started,
+            "peak_bytes": usage.ru_maxrss * 1024,
+        }
 
 
 def require_direct_hits(result: Mapping[str, Any]) -> None:

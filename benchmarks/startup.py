@@ -9,13 +9,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from machines import UNDER_PREHEAT, WORKER, compile_bytecode, folder_bytes, require_direct_hits, run
+from machines import UNDER_PREHEAT, WORKER, command, compile_bytecode, folder_bytes, require_direct_hits, run
 from rich.console import Console
 from rich.table import Table
+from servers import redis_server, s3_server
 from workloads import WORKLOADS
 
 MEASURES = ("seconds", "process_seconds", "peak_bytes")
 COLD, DISK, MEGA = (f"torch.compile, {route}" for route in ("cold", "warm disk cache", "Mega-Cache"))
+SHIPPED = ("minilm",)
 console = Console(width=110)
 
 
@@ -44,11 +46,32 @@ def measure(name: str, repeats: int, rivals: bool, root: Path) -> dict[str, Any]
         require_direct_hits(warm[-1])
     routes = {"eager": _median(eager), **routes, "preheat, warm, no compiler": _median(warm)}
     routes["preheat, warm, no compiler"]["stored_bytes"] = folder_bytes(store)
+    if name in SHIPPED:
+        routes |= _shipped(step, start, store, repeats, root)
     if not rivals:
         return {"routes": routes}
     steady = step("steady state", WORKER, "steady", *job, temporary=disk, store=store)
     require_direct_hits(steady)
     return {"routes": routes, "steady": steady, "first_compile_ratio": first["seconds"] / routes[COLD]["seconds"]}
+
+
+def _shipped(step: Any, start: tuple[Any, ...], store: Path, repeats: int, root: Path) -> dict[str, dict[str, Any]]:
+    """Starts with an empty local store and no compiler."""
+    bundle, routes = root / "model.bundle", {}
+    command("export", bundle, "--dir", store)
+
+    def median_of(title: str, *arguments: object, **machine: Any) -> dict[str, Any]:
+        runs = [step(title, *UNDER_PREHEAT, *start, *arguments, compiler=False, **machine) for _ in range(repeats)]
+        for each in runs:
+            require_direct_hits(each)
+        return _median(runs)
+
+    routes["preheat, from a bundle"] = median_of("bundle", "--bundle", bundle) | {"stored_bytes": bundle.stat().st_size}
+    for title, server in (("Redis", redis_server), ("S3", s3_server)):
+        with server() as variables:
+            command("push", "--dir", store, variables=variables)
+            routes[f"preheat, from {title}"] = median_of(title, variables=variables)
+    return routes
 
 
 def _median(runs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib
 import json
 import statistics
 import sys
@@ -27,6 +28,8 @@ def start(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
     started = time.perf_counter()
     if args.load_mega:
         torch.compiler.load_cache_artifacts(args.load_mega.read_bytes())
+    if args.bundle:
+        importlib.import_module("preheat.bundle").load(args.bundle)
     requests = workload.requests(model, (lambda it: it) if args.eager else torch.compile)
     for number, request in enumerate(requests, 1):
         request()
@@ -101,6 +104,7 @@ def main() -> None:
     parser.add_argument("workload", nargs="?", choices=list(WORKLOADS))
     parser.add_argument("folder", nargs="?")
     parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--bundle", type=Path)
     parser.add_argument("--load-mega", type=Path)
     parser.add_argument("--save-mega", type=Path)
     args = parser.parse_args()

@@ -39,7 +39,7 @@ class Workload:
         )
 
 
-def _tokens(batch: int, length: int) -> dict[str, Any]:
+def tokens(batch: int, length: int) -> dict[str, Any]:
     import torch
 
     ids = torch.randint(1000, 20000, (batch, length), generator=torch.Generator().manual_seed(batch * length))
@@ -53,11 +53,11 @@ def _forward_calls(model: Any, inputs: list[dict[str, Any]]) -> list[Request]:
 
 
 def _encode(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
-    return _forward_calls(compile(model), [_tokens(*shape) for shape in TEXT_SHAPES])
+    return _forward_calls(compile(model), [tokens(*shape) for shape in TEXT_SHAPES])
 
 
 def _predict(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
-    return _forward_calls(compile(model), [_tokens(*shape) | {"use_cache": False} for shape in TEXT_SHAPES])
+    return _forward_calls(compile(model), [tokens(*shape) | {"use_cache": False} for shape in TEXT_SHAPES])
 
 
 def _classify(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
@@ -75,7 +75,7 @@ def _train(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
     for module in model.train().modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    compiled, batch = compile(model), _tokens(8, 32)
+    compiled, batch = compile(model), tokens(8, 32)
 
     def step() -> dict[str, Any]:
         model.zero_grad()
@@ -88,7 +88,7 @@ def _train(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
 
 def _generate(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
     model.forward = compile(model.forward)
-    return [lambda: model.generate(**_tokens(1, 12), max_new_tokens=20, do_sample=False, pad_token_id=50256)]
+    return [lambda: model.generate(**tokens(1, 12), max_new_tokens=20, do_sample=False, pad_token_id=50256)]
 
 
 WORKLOADS = {

@@ -71,7 +71,9 @@ def two_nodes(project, stores, *flags, **options):
 def served(run):
     """The counters of all ranks together."""
     reports = [json.JSONDecoder().raw_decode(text.strip())[0] for text in run.stdout.split("REPORT")[1:]]
-    totals = {name: sum(it[name] for it in reports) for name in ("direct_hits", "graph_hits", "compiles", "eager_fallbacks")}
+    totals = {
+        name: sum(it[name] for it in reports) for name in ("direct_hits", "graph_hits", "compiles", "eager_fallbacks")
+    }
     return {name: count for name, count in totals.items() if count}
 
 
@@ -122,12 +124,21 @@ def test_ranks_share_collectives_but_nothing_that_holds_a_rank_or_group(project)
         rank, alone = dist.get_rank(), [dist.new_group([n]) for n in range(2)]
         def summed(x, group): return collectives.all_reduce(x * 2, "sum", group) + 1
         def ranked(x): return x * (dist.get_rank() + 2)
+        def ranked_in(x, group): return x * (dist.get_rank(group) + 2)
+        def asks_group(x, group): return x * (group.rank() + 2)
+        def in_place(x):
+            y = x * dist.get_world_size()
+            dist.all_reduce(y)
+            return y
         def sharded(x): return (x * 3).sum()
         x = torch.full((4,), rank + 1.0)
         for name, function, args in [
             ("world", summed, (x, dist.group.WORLD)),
             ("alone", summed, (x, alone[rank])),
+            ("in_place", in_place, (x,)),
             ("ranked", ranked, (x,)),
+            ("ranked_in", ranked_in, (x, dist.group.WORLD)),
+            ("asks_group", asks_group, (x, dist.group.WORLD)),
         ]:
             before = preheat.stats().direct_hits
             same(torch.compile(function)(*args), function(*args) + 0)
@@ -138,10 +149,12 @@ def test_ranks_share_collectives_but_nothing_that_holds_a_rank_or_group(project)
     """)
 
     def hits(run):
-        return [sum(map(int, re.findall(rf"HIT {name} (\d)", run.stdout))) for name in ("world", "alone", "ranked")]
+        found = re.findall(r"HIT (\w+) (\d)", run.stdout)
+        return {name: sum(int(count) for each, count in found if each == name) for name, _ in found}
 
-    assert hits(two_ranks(project)) == [1, 0, 0]
-    assert hits(two_ranks(project)) == [2, 2, 2]
+    cold = hits(two_ranks(project))
+    assert cold == {"world": 1, "in_place": 1, "alone": 0, "ranked": 0, "ranked_in": 0, "asks_group": 0}
+    assert hits(two_ranks(project)) == dict.fromkeys(cold, 2)
 
 
 def test_build_on_two_ranks_compiles_each_variant_once(project):
@@ -183,6 +196,7 @@ def test_no_rank_waits_as_long_as_its_process_group_would(project):
         import torch.distributed as dist
         from preheat.runtime import ranks
         assert ranks.longest_wait() == 300
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=datetime.timedelta(seconds=60))
+        minute = datetime.timedelta(seconds=60)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=minute)
         assert ranks.longest_wait() == 20
     """).run(GLOO_SOCKET_IFNAME="lo")

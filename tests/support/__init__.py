@@ -171,7 +171,8 @@ class Project:
         return "\n".join(journal.describe(event) for event in journal.read(self.store / "v1") if event.reason)
 
     def files(self, *kinds):
-        return sorted(file for kind in kinds or ["*"] for file in self.store.glob(f"v1/{kind}/*/*"))
+        found = (file for kind in kinds or ["*"] for file in self.store.glob(f"v1/{kind}/*/*"))
+        return sorted(file for file in found if file.parts[-3] != "leases")
 
 
 def finish(process):

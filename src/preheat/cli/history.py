@@ -27,6 +27,11 @@ def _counted(events: Sequence[Event]) -> counters.Stats:
     return tally.snapshot()
 
 
+def _plain(counted: counters.Stats) -> dict[str, Any]:
+    """The journal does not hold the counters of the remote store."""
+    return {name: it for name, it in dataclasses.asdict(counted).items() if not name.startswith("remote_")}
+
+
 def _heading(event: Event) -> str:
     return common.age_text(event.time) + ("" if event.rank is None else f", rank {event.rank}")
 
@@ -46,8 +51,8 @@ def stats(args: argparse.Namespace) -> None:
     size = sum(item.size for item in store.scan())
     since = events[0].time if events else None
     if args.json:
-        each_rank = {rank: dataclasses.asdict(counted) for rank, counted in by_rank.items()}
-        common.print_json(dataclasses.asdict(total) | {"store_bytes": size, "since": since, "ranks": each_rank})
+        each_rank = {rank: _plain(counted) for rank, counted in by_rank.items()}
+        common.print_json(_plain(total) | {"store_bytes": size, "since": since, "ranks": each_rank})
         return
     print(f"Store {store.folder}, {common.size_text(size)}")
     if since is None:

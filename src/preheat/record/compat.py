@@ -10,9 +10,11 @@ from typing import Any
 from torch._dynamo import output_graph
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import VariableTracker, script_object
 
 GET_ATTRIBUTE = "var_getattr" if hasattr(VariableTracker, "var_getattr") else "tp_getattro_impl"
+# How Dynamo traces a process group, among other objects from C++.
+NativeObject = getattr(script_object, "CustomClassObjectVariable", None) or script_object.TorchScriptObjectVariable
 _REBUILT = ("code", "instructions", "block_target_offset_remap")
 
 

@@ -20,7 +20,7 @@ from torch._dynamo.variables import torch as torch_variables
 from preheat.errors import NotReplayable
 from preheat.record import compat
 from preheat.record.containment import Containment
-from preheat.record.paths import escaped
+from preheat.record.paths import escaped, is_process_group
 from preheat.replay.fingerprint import literal
 from preheat.replay.torch_loader import replaced
 
@@ -44,6 +44,8 @@ class Folds:
     calls: list[ConstantCall] = field(default_factory=list)
     # A source, and a path template to apply to it.
     questions: dict[tuple[Any, str], None] = field(default_factory=dict)
+    # The source of each process group that was asked for its rank.
+    ranks: dict[Any, None] = field(default_factory=dict)
 
     def ask(self, owner: Any, template: str) -> None:
         if owner.source is not None:
@@ -65,6 +67,12 @@ class Folds:
     def key(self, mapping: Any, result: Any, key: Any) -> None:
         plain = key.is_python_constant() and type(key.as_python_constant()) in (str, bytes, int)
         self.ask(mapping, f"{escaped(repr(key.as_python_constant()))} in {{0}}" if plain else "list(dict.keys({0}))")
+
+    def native_method(self, owner: Any, result: Any, name: str, *rest: Any) -> None:
+        if name == "rank" and is_process_group(owner.as_python_constant()):
+            if owner.source is None:
+                raise NotReplayable("it asks for its rank in a group that cannot be found again")
+            self.ranks[owner.source] = None
 
     def torch_call(self, function: Any, result: Any, args: Any, kwargs: Any) -> None:
         if _asks_about_the_machine(function.value) and not result.is_tensor() and result.is_python_constant():
@@ -141,6 +149,7 @@ def watching(containment: Containment) -> Iterator[Folds]:
                 observe(kind, "call_obj_hasattr", folds.attribute)
         observe(variables.ConstDictVariable, "getitem_const_raise_exception_if_absent", folds.key, exc.ObservedKeyError)
         observe(torch_variables.TorchInGraphFunctionVariable, "call_function", folds.torch_call)
+        observe(compat.NativeObject, "call_method", folds.native_method)
         observe(functions.SkipFunctionVariable, "call_function", folds.library_call)
         observe(variables.BuiltinVariable, "call_function", folds.builtin_call)
         stack.enter_context(replaced(functions, "invoke_and_store_as_constant", taking_as_constant))

@@ -20,7 +20,7 @@ from torch._guards import DuplicateInputs, StorageOverlap
 
 from preheat.entry.guards import Check, Fact, Guards, Hold, Pin, Probe, TensorCheck
 from preheat.errors import NotReplayable
-from preheat.record.paths import PathTable, as_source, escaped
+from preheat.record.paths import PathTable, as_source, escaped, is_process_group
 from preheat.replay import bind, helpers
 from preheat.replay.checker import compile_checks
 from preheat.replay.fingerprint import Fingerprinter, literal, name_of
@@ -114,6 +114,9 @@ class Translator:
         if value is None or type(value) is bool:
             self.test(f"{{0}} is {value}", path, expected=str(value))
             return
+        if is_process_group(value):
+            self.process_group(path)
+            return
         hold = Hold.IDENTITY
         if not isinstance(value, _LONG_LIVED):
             with contextlib.suppress(TypeError):
@@ -144,6 +147,12 @@ class Translator:
     def type(self, path: int) -> None:
         self.identity(self.table.add("type({0})", path))
         self._note_object(path)
+
+    def process_group(self, path: int) -> None:
+        """The rank is left out, so that ranks share the entry. Code that asks for it gets a check of its own."""
+        self.type(path)
+        for question in ("{0}.group_name", "{0}.size()", "{0}._get_backend_name()"):
+            self.value(self.table.add(question, path))
 
     def length(self, path: int) -> None:
         value = self.values[path]
@@ -263,6 +272,8 @@ class Translator:
                 self.identity(path)
             case "TYPE_MATCH":
                 self.type(path)
+            case "FAKE_SCRIPT_TYPE_MATCH" | "OPAQUE_OBJ_GUARD_FN_MATCH" if is_process_group(value):
+                self.process_group(path)
             case "SEQUENCE_LENGTH" | "EMPTY_NN_MODULE_HOOKS_DICT":
                 self.length(path)
             case "DICT_KEYS_MATCH":

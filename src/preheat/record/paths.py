@@ -37,6 +37,10 @@ def as_source(value: Any) -> str:
     raise NotReplayable(f"a constant of type {name_of(type(value))} cannot be stored")
 
 
+def is_process_group(value: Any) -> bool:
+    return type(value) is getattr(torch.distributed, "ProcessGroup", None)
+
+
 def call_source(args: Any, kwargs: Mapping[str, Any]) -> str:
     return f"({', '.join([*map(as_source, args), *(f'{name}={as_source(it)}' for name, it in kwargs.items())])})"
 

@@ -19,7 +19,7 @@ from torch._functorch._aot_autograd.runtime_wrappers import (
 )
 from torch._inductor.output_code import CompiledFxGraph
 
-from preheat.entry.program import Alias, Backward, Base, Layout, LeanProgram, Program, TorchProgram, Wrapper, WriteBack
+from preheat.entry.program import Alias, Backward, Base, Layout, LeanProgram, TorchProgram, Wrapper, WriteBack
 from preheat.errors import NotReplayable
 from preheat.record import compat, wrapper
 from preheat.record.kernels import KernelShelf

@@ -68,7 +68,8 @@ class Split:
     def capture(self, shelf: KernelShelf) -> SplitProgram:
         inputs = self.module.graph.find_nodes(op="placeholder")
         places = {node: (0, index) for index, node in enumerate(inputs)}
-        numbers, pieces = {}, []
+        numbers: dict[Any, int] = {}
+        pieces = []
 
         def place(value: Any) -> tuple[int, int]:
             if isinstance(value, Node) and value.target is operator.getitem and value.args[0] in numbers:
@@ -87,7 +88,9 @@ class Split:
 
 
 @contextlib.contextmanager
-def taking_whole_graphs(build: Callable[[GraphModule, Sequence[Any], Compile], Any], active: list[Split]) -> Iterator[None]:
+def taking_whole_graphs(
+    build: Callable[[GraphModule, Sequence[Any], Compile], Any], active: list[Split]
+) -> Iterator[None]:
     """Gives ``build`` each graph before it is cut, so that it is looked up and stored as one.
 
     While its pieces are compiled, the last of ``active`` gathers them.

@@ -12,9 +12,9 @@ import torch
 from preheat.entry.guards import Probe
 from preheat.errors import NotReplayable
 from preheat.record.backend import Built
-from preheat.record.folds import Folds
+from preheat.record.folds import ConstantCall, Folds
 from preheat.record.guards import Translator
-from preheat.record.paths import call_source, escaped
+from preheat.record.paths import as_source, escaped, is_process_group
 from preheat.replay.fingerprint import is_torch_name
 
 # If the traced code mentions the name, the answer is recorded for each of its tensors, or functions and classes.
@@ -37,11 +37,24 @@ def _slots(paths: Sequence[int]) -> str:
     return "".join(f"{{{slot}}}, " for slot in range(1, len(paths) + 1))
 
 
+def _call_path(guards: Translator, function: int, call: ConstantCall) -> int:
+    parents = [function]
+
+    def spelled(value: Any) -> str:
+        if not is_process_group(value):
+            return escaped(as_source(value))
+        parents.append(guards.table.locate(value))
+        return f"{{{len(parents) - 1}}}"
+
+    arguments = [*map(spelled, call.args), *(f"{name}={spelled(value)}" for name, value in call.kwargs.items())]
+    return guards.table.add(f"{{0}}({', '.join(arguments)}){call.then}", *parents)
+
+
 def _constant_calls(guards: Translator, folds: Folds) -> None:
     for call in folds.calls:
         function = guards.table.locate(call.function)
         guards.fact(function, Probe.FUNCTION)
-        result = guards.table.add("{0}" + escaped(call_source(call.args, call.kwargs)) + call.then, function)
+        result = _call_path(guards, function, call)
         if isinstance(guards.values[result], torch.Tensor):
             raise NotReplayable(f"{guards.table.name(result)} is a tensor that was taken as a constant")
         if call.results and guards.prints.of(call.results[0]) != guards.prints.of(guards.values[result]):
@@ -50,6 +63,8 @@ def _constant_calls(guards: Translator, folds: Folds) -> None:
 
 
 def _questions(guards: Translator, folds: Folds) -> None:
+    for source in folds.ranks:
+        guards.answer("{0}.rank()", guards.table.of_source(source))
     for source, template in folds.questions:
         try:
             owner = guards.table.of_source(source)

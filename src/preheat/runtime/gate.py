@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
-import resource
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
 from preheat.counters import Outcome
-from preheat.runtime import tally
+from preheat.runtime import supervising, tally
 from preheat.store import journal
 
-_FORWARDED = {getattr(signal, f"SIG{name}") for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH")}
-# A server's master uses these two to add and remove workers.
-_FORWARDED |= {signal.SIGTTIN, signal.SIGTTOU}
-_PR_SET_PDEATHSIG = 1
 _MAX_DESCRIBED = 10
 
 
@@ -38,45 +31,6 @@ def _tally_file() -> Iterator[str]:
             stack.callback(os.close, descriptor)
             file = f"/proc/{os.getpid()}/fd/{descriptor}"
         yield file
-
-
-def _supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """The program's exit code, or its signal negated."""
-    awaited = {*_FORWARDED, signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    if (child := os.fork()) == 0:
-        try:
-            # SIGKILL cannot be forwarded, and must not leave the program running.
-            if sys.platform == "linux":
-                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.execve(command[0], list(command), environment)
-        except OSError as error:
-            print(f"preheat: {error}", file=sys.stderr)
-        finally:
-            os._exit(127)
-    while True:
-        caught = signal.sigwaitinfo(awaited)
-        if caught.si_signo == signal.SIGCHLD:
-            ended, status = os.waitpid(child, os.WNOHANG)
-            if ended:
-                return os.waitstatus_to_exitcode(status)
-        # What the terminal sends, such as Ctrl-C, has reached the program too.
-        elif caught.si_code <= 0:
-            os.kill(child, caught.si_signo)
-        elif caught.si_signo in (signal.SIGTTIN, signal.SIGTTOU):
-            signal.raise_signal(signal.SIGSTOP)
-
-
-def _end_by(number: int) -> int:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if number != signal.SIGKILL:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
-    signal.raise_signal(number)
-    # A container's first process is not ended by its own signals.
-    return 128 + number
 
 
 def _judge(events: Sequence[journal.Event | None], program_failed: bool) -> tuple[bool, str]:
@@ -100,8 +54,8 @@ def _judge(events: Sequence[journal.Event | None], program_failed: bool) -> tupl
 def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
     with _tally_file() as file:
         files = os.pathsep.join(filter(None, (environment.get(tally.VARIABLE), file)))
-        status = _supervise(command, {**environment, tally.VARIABLE: files})
+        status = supervising.run(command, {**environment, tally.VARIABLE: files})
         passed, message = _judge(tally.read(file), program_failed=status != 0)
     if message:
         print(f"preheat: {message}", file=sys.stderr, flush=True)
-    return _end_by(-status) if status < 0 else status or int(not passed)
+    return supervising.exit_code(status) or int(not passed)

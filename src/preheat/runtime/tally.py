@@ -7,7 +7,7 @@ import sys
 
 import msgspec
 
-from preheat.runtime.watchers import watchers
+from preheat.runtime.events import listeners
 from preheat.store.journal import Event
 
 # Holds several files where one gate runs under another. sitecustomize.py knows this name too.
@@ -26,7 +26,7 @@ def start() -> None:
             except OSError as error:
                 print(f"preheat: --require-hits was not told of {event.frame}: {error}", file=sys.stderr)
 
-    watchers().append(append)
+    listeners.append(append)
 
 
 def read(file: str) -> list[Event | None]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from preheat.counters import Outcome
-from preheat.runtime.watchers import watchers
+from preheat.runtime.events import listeners
 from preheat.store import journal
 
 _AFTER_A_TRACE = (Outcome.GRAPH_HIT, Outcome.COMPILE)
@@ -28,11 +28,11 @@ def assert_no_compiles(*, allow_graph_hits: bool = False) -> Iterator[None]:
     __tracebackhide__ = True
     events: list[journal.Event] = []
     before = _graphs_traced()
-    watchers().append(watcher := lambda event: events.append(event))
+    listeners.append(watcher := lambda event: events.append(event))
     try:
         yield
     finally:
-        watchers().remove(watcher)
+        listeners.remove(watcher)
     allowed = (Outcome.GRAPH_HIT, Outcome.TRACED) if allow_graph_hits else ()
     # An event with no outcome only says that a model was handed to torch.compile; any compile is counted below.
     found = [journal.describe(it) for it in events if it.reason and it.outcome and it.outcome not in allowed]

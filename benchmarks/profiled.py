@@ -1,0 +1,97 @@
+"""The programs that profiles.py measures. Each prints a line of JSON."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import resource
+import time
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+from worker import counters, in_turns
+from workloads import WORKLOADS, tokens
+
+HOT = (4096, 256)
+
+
+def normalise_and_softmax(x: torch.Tensor) -> torch.Tensor:
+    return torch.softmax((x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-5), -1)
+
+
+def _call_as_a_service_would(function: Any, requests: int) -> None:
+    for shape in [(4, 20), (6, 24), *[HOT] * 50][:requests]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(function(x), normalise_and_softmax(x))
+
+
+def softmax(args: argparse.Namespace) -> dict[str, Any]:
+    _call_as_a_service_would(torch.compile(normalise_and_softmax), args.requests)
+    return {}
+
+
+def softmax_against_torch(args: argparse.Namespace) -> dict[str, Any]:
+    import preheat
+
+    # Code of its own, so that neither sees what the other has traced.
+    twin = types.FunctionType(normalise_and_softmax.__code__.replace(co_name="twin"), globals())
+    rivals, x = (torch.compile(twin), preheat.compile(normalise_and_softmax)), torch.randn(HOT)
+    for each in rivals:
+        _call_as_a_service_would(each, args.requests)
+    return in_turns([lambda each=each: each(x) for each in rivals], 5)
+
+
+def serve(args: argparse.Namespace) -> dict[str, Any]:
+    """Mostly single sentences; log-normal lengths with a median of 22 tokens, padded to the longest of the batch."""
+    model, rng = torch.compile(WORKLOADS["minilm"].load(args.model)), random.Random(args.seed)
+    with torch.no_grad():
+        for _ in range(args.requests):
+            batch = rng.choices([1, 2, 3, 4, 8, 16], [60, 15, 8, 10, 5, 2])[0]
+            model(**tokens(batch, max(min(256, 2 + int(rng.lognormvariate(3, 0.7))) for _ in range(batch))))
+    return {}
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def recording(args: argparse.Namespace) -> dict[str, Any]:
+    """The one statement that recording adds to a call, on its own."""
+    import preheat
+    from preheat.profile import file
+    from preheat.runtime.observers import Top
+
+    top, nothing = Top(lambda x, y: x, ()), torch.empty((), device="meta")
+    pair, calls = (torch.ones(8, 32), torch.ones(8, 32)), 200_000
+    started = time.perf_counter()
+    for _ in range(calls):
+        top.recorder.record(pair, {})
+    same, spent, resident = (time.perf_counter() - started) / calls, 0.0, []
+    for rows in range(2, 1002):
+        shapes = [nothing.expand(rows, columns) for columns in range(2, 1002)]
+        started = time.perf_counter()
+        for each in shapes:
+            top.recorder.record((each, each), {})
+        spent += time.perf_counter() - started
+        resident += [_resident_bytes()] if rows % 200 == 1 else []
+    profile = preheat.profile.current()
+    assert profile.calls == calls + 10**6, profile.calls
+    return {"same": same, "distinct": spent / 10**6, "resident": resident, "stored": len(file.encode(profile))}
+
+
+def main() -> None:
+    tasks = {each.__name__.replace("_", "-"): each for each in (softmax, softmax_against_torch, serve, recording)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=list(tasks))
+    parser.add_argument("--model")
+    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    print("RESULT", json.dumps(tasks[args.task](args) | {"counters": counters()}))
+
+
+if __name__ == "__main__":
+    main()
