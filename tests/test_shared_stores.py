@@ -48,6 +48,17 @@ def test_stalled_server_costs_a_start_one_timeout_and_one_warning(project):
     with broken_server("redis", "stalling") as variables:
         run = project.write(PROGRAM).run(strict=0, timeout=0.3, **variables)
     assert (run.served, run.report["remote_failures"], len(run.warnings)) == ({"compiles": 1}, {"timeout": 1}, 1)
+    assert run.misses == {"remote": 1} and "did not answer within 0.3 s" in project.why()
+
+
+def test_unsigned_code_is_a_miss_of_its_own_and_none_of_it_is_loaded(project):
+    signer = Signer.generate()
+    signer.save(project.root / "key")
+    project.write(PROGRAM).run()
+    run = project.run(trusted_keys=signer.public_key, signing_key=project.root / "key", strict=0)
+    assert (run.served, run.misses, run.report["kernels_built"]) == ({"compiles": 1}, {"untrusted": 1}, 1)
+    assert len(run.warnings) == 1 and "not signed by a trusted key" in project.why()
+    assert project.run(trusted_keys=signer.public_key, compiler=False).served == {"direct_hits": 1}
 
 
 @pytest.mark.skipif(not target.LEVELS["x86-64-v3"] <= target.cpu_features(), reason="needs an x86-64-v3 CPU")
@@ -115,3 +126,20 @@ def test_doctor_checks_the_remote_and_the_keys_and_shows_no_password(project, re
     assert [found[subject]["state"] for subject in ("remote", "signing", "trust")] == ["problem", "ok", "problem"]
     assert "refused the credentials" in found["remote"]["text"] and "hunter2" not in run.stdout + run.stderr
     assert run.status == 1 and preheat.__version__ in found["preheat"]["text"]
+
+
+def test_of_many_configurations_of_one_class_the_likeliest_is_tried_first(project):
+    project.write("""
+        from preheat.replay import bind
+        class Model(nn.Module):
+            def forward(self, x): return x + 1 if self.mode != "other" else x
+        tried, real = [], bind.bind
+        bind.bind = lambda *arguments: tried.append(1) or real(*arguments)
+        for number in range(6):
+            torch.compiler.reset()
+            model = Model()
+            model.mode = str(number)
+            same(torch.compile(model)(data(4)), data(4) + 1)
+        assert not VERSION or len(tried) == 6, tried
+    """).run()
+    assert project.run(compiler=False, VERSION=1).served == {"direct_hits": 6}

@@ -109,3 +109,15 @@ def test_push_signs_and_pull_takes_only_what_is_trusted(machines, keys, empty_re
     # The builder's own copy has no signature, and gets it from the remote.
     assert load(machines.new(dir=builder.local.folder, trusted_keys="ours.pub"), "k") == ONE
     assert preheat.stats().remote_hits == 1
+
+
+def test_paths_in_pyproject_are_relative_to_it_and_a_bad_secret_is_not_shown(machines, tmp_path, monkeypatch):
+    Path("pyproject.toml").write_text('[tool.preheat]\nremote = "shared"\ntrusted_keys = ["a.pub", "ed25519:a"]')
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    preheat.configure()
+    wanted = preheat.settings.current()
+    assert (wanted.remote, wanted.trusted_keys) == (f"{tmp_path}/shared", (f"{tmp_path}/a.pub", "ed25519:a"))
+    with pytest.raises(preheat.SettingsError) as caught:
+        preheat.configure(remote="redis://:hunter2\n@host")
+    assert "hunter2" not in str(caught.value)

@@ -111,12 +111,19 @@ class Settings:
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
+_PATHS_OR_SECRETS = ("remote", "trusted_keys")
+
 _configured: dict[str, object] = {}
 _current: Settings | None = None
 
 
 def variable(name: str) -> str:
     return f"PREHEAT_{name.upper()}"
+
+
+def _under(base: Path, text: str) -> str:
+    """A URL or a key stays as it is."""
+    return text if ":" in text else os.path.abspath(base / os.path.expanduser(text))
 
 
 def parse(name: str, value: object, place: str, base: Path | None = None) -> object:
@@ -126,7 +133,10 @@ def parse(name: str, value: object, place: str, base: Path | None = None) -> obj
     try:
         parsed = FIELDS[name].metadata["parse"](value)
     except ValueError as error:
-        raise SettingsError(f"{place}: {name} cannot be {value!r}: {error}") from None
+        shown = "this" if name in _PATHS_OR_SECRETS else repr(value)
+        raise SettingsError(f"{place}: {name} cannot be {shown}: {error}") from None
+    if base is not None and name in _PATHS_OR_SECRETS:
+        return tuple(_under(base, it) for it in parsed) if isinstance(parsed, tuple) else _under(base, parsed)
     if isinstance(parsed, Path):
         return Path(os.path.abspath(parsed if base is None else base / parsed))
     return parsed

@@ -52,6 +52,8 @@ class Entry(Record, frozen=True, kw_only=True):
     program: ContentDigest | None = None
     body: ContentDigest | None = None
     parts: ContentDigest | None = None
+    # Only orders the entries that are tried.
+    sketch: list[str] = []
     # For reports only.
     figures: Figures | None = None
     breaks: list[Break] = []

@@ -178,6 +178,7 @@ def _assemble(
         program=graph.program if graph else None,
         body=of_content(packed),
         parts=of_content(parts),
+        sketch=moment.sketch,
         figures=notes.figures if graph else None,
         breaks=[_without_secrets(each, guards) for each in notes.breaks],
     )

@@ -13,7 +13,7 @@ from preheat.entry import records, target
 from preheat.entry.guards import Parts
 from preheat.entry.records import Action, Body, Entry, Quarantine
 from preheat.errors import Damaged, NotReplayable, StoreError
-from preheat.replay import ambient, bind, compat, explain, frames
+from preheat.replay import ambient, bind, compat, explain, frames, likeness
 from preheat.replay.compat import Frame
 from preheat.replay.explain import Comparison, Difference
 from preheat.replay.fingerprint import Fingerprinter, code_in_scope
@@ -22,6 +22,7 @@ from preheat.replay.paths import spelled
 from preheat.store.cache import Cache
 
 _MAX_EXPLAINED = 12
+_MOST_MODELS_TRIED_BLINDLY = 3
 _MAX_DIFFERENCES = 6
 
 
@@ -49,6 +50,10 @@ class Moment:
     @functools.cached_property
     def ambient(self) -> dict[str, str]:
         return ambient.snapshot(self.prints)
+
+    @functools.cached_property
+    def sketch(self) -> list[str]:
+        return likeness.sketch(self.frame)
 
     def ambient_for(self, entry: Entry) -> dict[str, str]:
         if ambient.THREADS in entry.ambient:
@@ -129,8 +134,17 @@ class Candidates:
         if isinstance(fault, Damaged):
             self.cache.discard(candidate.key)
 
+    def _likeliest_first(self, moment: Moment) -> list[Candidate]:
+        """Among those of one model, the order stays as it is."""
+        if len({tuple(it.entry.sketch) for it in self.all}) <= _MOST_MODELS_TRIED_BLINDLY:
+            return list(self.all)
+        return sorted(
+            self.all,
+            key=lambda it: (it.entry.action is not Action.RUN, likeness.distance(it.entry.sketch, moment.sketch)),
+        )
+
     def hits(self, moment: Moment) -> Iterator[Hit]:
-        for candidate in list(self.all):
+        for candidate in self._likeliest_first(moment):
             try:
                 if (hit := _try(candidate, moment)) is not None:
                     yield hit

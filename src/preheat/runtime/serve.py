@@ -17,7 +17,7 @@ from preheat.counters import Outcome, Reason
 from preheat.entry.digest import of_inputs
 from preheat.entry.guards import Hold
 from preheat.entry.records import Action, Body, Entry, GraphGlobal
-from preheat.errors import CacheMiss, Damaged, PreheatError, PreheatWarning, StoreError
+from preheat.errors import CacheMiss, Damaged, Gone, PreheatError, PreheatWarning, StoreError, Untrusted
 from preheat.notices import logger, warn_once
 from preheat.replay import bytecode, compat, frames, lookup, programs, verdict
 from preheat.replay.compat import Frame
@@ -67,6 +67,10 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _is_damage(fault: Exception) -> bool:
+    return isinstance(fault, Damaged) and not isinstance(fault, Gone)
+
+
 def _load_graph(hit: Hit, stored: GraphGlobal) -> Any:
     assert hit.bound is not None
     lifted = [hit.bound.values[path] for path in stored.lifted]
@@ -112,7 +116,9 @@ class Visit:
             self.candidates.faults = []
         fresh, self.reported = self.faults[self.reported :], len(self.faults)
         for fault in fresh:
-            stores.report_fault(fault)
+            # An unsigned entry beside the one that is hit is no cause for a warning.
+            if not isinstance(fault, Untrusted):
+                stores.report_fault(fault)
 
     def _contained(self, step: Any, quietly: bool = False) -> Any:
         """The one boundary of the warm path: whatever goes wrong there is a miss."""
@@ -233,7 +239,13 @@ class Visit:
             self._report_faults()
         if self.quarantined:
             return Miss(Reason.QUARANTINED, ["--check found it wrong, and quarantined it"])
-        if damage := [str(fault) for fault in self.faults if isinstance(fault, Damaged)]:
+        if untrusted := [fault for fault in self.faults if isinstance(fault, Untrusted)]:
+            stores.report_fault(untrusted[0])
+            if miss.reason is Reason.NEW:
+                return Miss(Reason.UNTRUSTED, ["its stored entry is not signed by a trusted key"])
+        if miss.reason is Reason.NEW and self.cache is not None and self.cache.outage is not None:
+            return Miss(Reason.REMOTE, [f"the local store had no entry, and the remote one {self.cache.outage}"])
+        if damage := [str(fault) for fault in self.faults if _is_damage(fault)]:
             return Miss(Reason.DAMAGED, [f"it is damaged: {damage[0]}"], miss.siblings, miss.fitting)
         return miss
 
@@ -327,7 +339,7 @@ class Visit:
         if traced.outcome is not None:
             if traced.unstored and not traced.errors:
                 miss.reason = Reason.UNSUPPORTED
-            if any(isinstance(error, Damaged) for error in traced.errors):
+            if any(map(_is_damage, traced.errors)):
                 miss.reason = Reason.DAMAGED
             seconds = round(time.perf_counter() - self.started, 2)
             details = {"unstored": traced.unstored, "saved": traced.saved, "kernels_built": traced.kernels_built}

@@ -74,7 +74,7 @@ _WHAT_HAPPENED = {
 
 
 def describe(event: Event) -> str:
-    again = " again" if event.outcome == "compile" and event.differences else ""
+    again = " again" if event.outcome == "compile" and event.differences and event.reason != "remote" else ""
     took = f" ({event.seconds:.1f} s)" if event.seconds >= 0.05 else ""
     lines = [f"{event.frame} {_WHAT_HAPPENED.get(event.outcome, event.outcome)}{again}{took}", *causes(event)]
     return "\n  ".join(lines)
@@ -82,7 +82,9 @@ def describe(event: Event) -> str:
 
 def causes(event: Event) -> list[str]:
     lines = []
-    if len(event.differences) == 1:
+    if event.reason in ("remote", "untrusted"):
+        lines += event.differences
+    elif len(event.differences) == 1:
         lines.append(f"the nearest stored entry differs in one thing: {event.differences[0]}")
     elif event.differences:
         lines += ["the nearest stored entry differs in these things:", *(f"- {text}" for text in event.differences)]
