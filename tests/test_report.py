@@ -106,6 +106,7 @@ def test_warm_start_knows_sizes_backwards_and_breaks_after_lines_have_moved(proj
     assert loop["kind"] == "skipped" and "loop" in loop["reason"] and "tolist()" in loop["cause"]["source"]
     assert loop["cause"]["line"] == loop["line"] + 1
     assert loop["calls"] == {"aten::cos": 4, "CosBackward0": 4}
+    assert warm["histograms"]["app.model"] == {"x.size(0)": [[8, 1], [24, 1]]}
     assert rows["fast(torch.ones(rows, 16), w).sum().backward()"]["kind"] == "outside"
 
 
@@ -180,6 +181,25 @@ def test_measuring_changes_neither_results_nor_what_is_compiled(project):
         assert report["compile_seconds"] == 0 and "did not see" in report["notes"][0]
 
 
+def test_stored_formulas_agree_with_a_count_of_every_node(project):
+    project.write("""
+        from preheat.record import figures
+        layers = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, width, batch_first=True) for width in (16, 16, 24)))
+        checked = []
+
+        def checking(graph, inputs):
+            found, cost = figures.of_graph(graph), preheat.fx.measure(graph)
+            sizes = dict(zip(sorted(found.sizes), (3, 11), strict=True))
+            at = cost.at(sizes)
+            checked.append([eval(it, {"math": __import__("math")}, sizes) for it in (found.flops, found.bytes)])
+            assert checked[-1] == [at.flops, at.bytes] and at.flops > 0
+            return graph
+
+        torch.compile(lambda x: layers(x * x)[:, 1:], backend=checking, dynamic=True, fullgraph=True)(data(2, 5, 8))
+        assert len(checked) == 1
+    """).run()
+
+
 def test_failure_to_count_costs_no_entry(project):
     project.write(
         """
@@ -224,6 +244,39 @@ def test_misses_limits_and_unknown_operators_are_named(project):
     assert report["uncounted"] == ["app::heavy"]
 
 
+def test_checkpoints_functions_and_library_loops_are_counted_once(project):
+    project.write("""
+        from torch.utils.checkpoint import checkpoint
+        from preheat.report import recording
+        sys.path.append(os.path.abspath("site-packages"))
+        import library
+
+        class Product(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x @ w)
+            backward = staticmethod(lambda ctx, gradient: gradient @ w)
+
+        recording.BATCH_NANOSECONDS, recording.MAX_OVERDUE_STEPS = 1_000_000, 400
+        x, w = data(8, 16).requires_grad_(), data(16, 16)
+        fast = torch.compile(nn.Linear(16, 16).requires_grad_(False), backend="aot_eager")
+        checkpoint(fast, x, use_reentrant=True).sum().backward()
+        with preheat.report.measure() as report:
+            y = checkpoint(fast, x, use_reentrant=True)
+            Product.apply(y).sum().backward()
+            library.loop(w)
+        report.save("report.json")
+    """)
+    (project.folder / "site-packages").mkdir()
+    (project.folder / "site-packages/library.py").write_text(
+        "import time\ndef step(w): time.sleep(0.001), w.sin()\ndef loop(w):\n  for _ in range(600):\n    step(w)"
+    )
+    project.run()
+    report = saved(project)
+    (graph,) = report["graphs"]
+    assert (graph["name"], graph["calls"]) == ("torch.nn.modules.linear.Linear", 2)
+    assert report["total"]["flops"] == 5 * PRODUCT and report["in_graphs"]["flops"] == 3 * PRODUCT
+    assert by_source(report)["library.loop(w)"]["calls"] == {"aten::sin": 600} and not report["notes"]
+
+
 def test_long_program_is_added_up_in_batches(project):
     project.write("""
         from preheat.report import profiler, recording
@@ -263,8 +316,10 @@ def test_call_with_no_safe_pause_stops_the_profiler_and_says_so(project):
                 x = x + 1
             return x
 
+        fast, x = torch.compile(lambda x: long(x.sin()).cos(), backend="eager"), data(2)
+        fast(x)
         with preheat.report.measure() as report:
-            torch.compile(lambda x: long(x.sin()).cos(), backend="eager")(data(2))
+            fast(x)
         report.save("report.json")
     """).run()
     report = saved(project)

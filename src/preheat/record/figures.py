@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.node import map_arg
 from torch.utils._sympy.printers import PythonPrinter
 
 from preheat import fx
 from preheat.entry.digest import of_inputs
 from preheat.entry.figures import Figures
+from preheat.fx.cost import total
+from preheat.fx.count import _misleads
+from preheat.fx.regions import is_switch
 from preheat.notices import logger
 
 # The positions of the two factors. The gradient of each costs as much as the product did.
@@ -74,6 +81,58 @@ def _backward_flops(graph: GraphModule, costs: Mapping[Node, fx.Cost]) -> Any:
     return flops
 
 
+def _described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return type(value), value.dtype, value.device, _described(value.shape), _described(value.stride())
+    if isinstance(value, tuple | list):
+        return tuple(map(_described, value))
+    if isinstance(value, slice):
+        return slice, _described((value.start, value.stop, value.step))
+    return value.node.expr if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else (type(value), value)
+
+
+def _first_alike(graph: GraphModule) -> dict[Node, Node]:
+    """For each call, the first that does the same to the same shapes."""
+    inputs = {node: _described(_value(node)) for node in graph.graph.nodes}
+    firsts: dict[Any, Node] = {}
+    alike = {}
+    for node in graph.graph.nodes:
+        if node.op.startswith("call_"):
+            arguments = map_arg((node.args, tuple(node.kwargs.items())), node.all_input_nodes.index)
+            key = (node.target, _described(arguments), tuple(map(inputs.get, node.all_input_nodes)), inputs[node])
+            alike[node] = firsts.setdefault(key, node)
+    return alike
+
+
+def _needs_whole_graph(node: Node) -> bool:
+    is_mode = is_switch(node) and _name(node) != "_set_grad_enabled"
+    return node.op in ("get_attr", "call_module") or is_mode or _misleads(node)
+
+
+def _cost(graph: GraphModule) -> fx.Cost:
+    """Counting runs each call on fake tensors, which would slow a compile. Layers repeat, so each kind is run once."""
+    if any(map(_needs_whole_graph, graph.graph.nodes)):
+        return fx.measure(graph)
+    try:
+        alike = _first_alike(graph)
+    except (TypeError, RuntimeError):
+        # An argument cannot be hashed, or a tensor has no strides.
+        return fx.measure(graph)
+    sample, copies = Graph(), {}
+    firsts = dict.fromkeys(alike.values())
+    for node in dict.fromkeys(each for first in firsts for each in first.all_input_nodes if each not in firsts):
+        copies[node] = sample.placeholder(node.name)
+        copies[node].meta = dict(node.meta)
+    for node in firsts:
+        copies[node] = sample.node_copy(node, copies.__getitem__)
+    sample.output(())
+    measured = fx.measure(_LazyGraphModule({}, sample)).nodes
+    costs = {node: measured[copies[first]] for node, first in alike.items() if copies[first] in measured}
+    repeats = collections.Counter(first for node, first in alike.items() if node in costs)
+    sums = total(fx.Cost(costs[it].flops * n, costs[it].bytes * n, costs[it].uncounted) for it, n in repeats.items())
+    return dataclasses.replace(sums, nodes=costs)
+
+
 def _formulas(graph: GraphModule) -> dict[str, Any]:
     inputs = map(_value, graph.graph.find_nodes(op="placeholder"))
     sizes = {str(value.node.expr): index for index, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
@@ -87,7 +146,7 @@ def _formulas(graph: GraphModule) -> dict[str, Any]:
         used.update(names)
         return str(PythonPrinter().doprint(count) if names else int(count))
 
-    cost = fx.measure(graph)
+    cost = _cost(graph)
     counts = {"flops": cost.flops, "bytes": cost.bytes, "backward_flops": _backward_flops(graph, cost.nodes)}
     formulas = {name: formula(count) for name, count in counts.items()}
     return {**formulas, "sizes": {name: sizes[name] for name in sorted(used)}, "uncounted": cost.uncounted}

@@ -19,6 +19,7 @@ from preheat.entry.figures import Break, Figures
 from preheat.entry.records import Entry
 from preheat.errors import StoreError
 from preheat.replay import compat, frames, meter
+from preheat.replay.fingerprint import name_of
 from preheat.report import profiler
 from preheat.report.causes import short_path
 from preheat.report.lines import unwatched
@@ -73,6 +74,16 @@ def _amounts(figures: Figures | None, inputs: Sequence[Any]) -> tuple[int | None
         return None, None, None
     at = functools.partial(_evaluate, names=tuple(figures.sizes), sizes=sizes)
     return at(figures.flops), at(figures.bytes), at(figures.backward_flops)
+
+
+def _name(frame: Any) -> str:
+    with contextlib.suppress(LookupError):
+        if frame.f_globals.get("__name__") == "torch._dynamo.external_utils":
+            # Dynamo starts one of torch's own modules from a wrapper.
+            model = frame.f_locals["fn"]
+            return name_of(model if hasattr(model, "__qualname__") else type(model))
+        return frames.identify(frame).name
+    return str(frame.f_code.co_qualname)
 
 
 class Shelf:
@@ -153,10 +164,7 @@ class Meter:
         key = (source, id(frame.f_code))
         if key not in self.graphs:
             figures = meter.figures.get(source) if source.startswith(_GLOBAL) else self.shelf.figures(source)
-            try:
-                name = frames.identify(frame).name
-            except LookupError:
-                name = frame.f_code.co_qualname
+            name = _name(frame)
             file, line = short_path(frame.f_code.co_filename), frame.f_code.co_firstlineno
             identity = of_inputs(name, line, figures.identity if figures else source)[:16]
             self.graphs[key] = Totals(identity, name, file, line, figures)

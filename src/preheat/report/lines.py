@@ -185,10 +185,25 @@ class Follower:
         # This runs for every call in the program, and most are of no interest.
         if self._origins.get(code.co_filename) is Origin.OTHER and code.co_name != "<module>":
             return None
-        if time.time_ns() > self.due:
+        if time.time_ns() > self.due and not self.sites[self._current].importing:
             is_calm = code.co_name in ("_wrapped_call_impl", "compiled", "compile_wrapper")
             self._when_due(frame.f_back if is_calm else None)
+            if frame.f_back is not None and frame.f_back.f_trace is None:
+                self._wait_for_calm(frame.f_back)
         return self._follow(frame)
+
+    def _wait_for_calm(self, frame: FrameType) -> None:
+        """The program's main loop may be in a library, whose lines are not followed."""
+        began = time.time_ns()
+
+        @unwatched
+        def on_event(frame: FrameType, event: str, argument: Any) -> None:
+            if (now := time.time_ns()) < self.due:
+                frame.f_trace = None
+            elif event == "line" and now - began > _SETTLED_NANOSECONDS:
+                self._when_due(frame)
+
+        frame.f_trace = on_event
 
     def _follow(self, frame: FrameType) -> Any:
         file, name = frame.f_code.co_filename, frame.f_code.co_name

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 
 from preheat.report import text
-from preheat.report.rows import Kind, Served, share
+from preheat.report.rows import Kind, Served, share, short_name
 
 if TYPE_CHECKING:
     from preheat.report.result import Report
@@ -80,20 +80,34 @@ def _bars(pairs: list[tuple[int | float, int]]) -> list[Bar]:
     return [Bar(f"{low + index * width:.6g}+", counts[index]) for index in range(max(counts) + 1)]
 
 
+def _plots(report: Report) -> list[tuple[str, str, list[Bar], list[str]]]:
+    """One size passes through many frames. It is drawn once, under its plainest name, with its other names."""
+    sizes = [(frame, label, pairs) for frame, labels in report.histograms.items() for label, pairs in labels.items()]
+    plots: dict[Any, tuple[str, str, list[Bar], list[str]]] = {}
+    for frame, label, pairs in sorted(sizes, key=lambda it: ("(resumed)" in it[0], it[0].count("."), it[0], it[1])):
+        common = math.gcd(*(calls for _, calls in pairs)) or 1
+        shape = tuple((value, calls // common) for value, calls in pairs)
+        if shape in plots:
+            plots[shape][3].append(f"{label} in {short_name(frame)}")
+        elif bars := _bars(pairs):
+            plots[shape] = (frame, label, bars, [])
+    return list(plots.values())
+
+
 def _lanes(report: Report) -> list[tuple[str, list[Served]]]:
     """One for each frame, or for each rank of a job."""
     by_rank = len({each.rank for each in report.timeline}) > 1
     lanes: dict[str, list[Served]] = {}
     for each in sorted(report.timeline, key=lambda each: each.rank or 0) if by_rank else report.timeline:
-        name = f"rank {each.rank}" if by_rank else each.frame
+        name = f"rank {each.rank}" if by_rank else short_name(each.frame)
         lanes.setdefault(name if name in lanes or len(lanes) < _LANES else "all others", []).append(each)
     return list(lanes.items())
 
 
 def _ticks(end: float) -> list[float]:
     """Round numbers from 0, the last of which is past the end."""
-    power = 10.0 ** math.floor(math.log10(end / 5))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5 >= end)
+    power = 10.0 ** math.floor(math.log10(end / 7))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 7 >= end)
     return [step * index for index in range(math.ceil(end / step) + 1)]
 
 
@@ -104,12 +118,20 @@ def _misses(report: Report) -> list[tuple[str, int, list[tuple[str, ...]]]]:
     return [(reason, count, list(examples[reason])) for reason, count in report.misses.items()]
 
 
+def _gist(causes: tuple[str, ...]) -> str:
+    """Why it was not stored, or else the first difference."""
+    telling = [each for each in causes if each.startswith("it was not stored")] or causes
+    first = next((each for each in telling if not each.endswith(":")), "")
+    return first.removeprefix("- ").removeprefix("the nearest stored entry differs in one thing: ")
+
+
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(percent=text.percent, scaled=text.scaled, duration=text.duration, counted=text.counted)
+    environment.filters.update(short=short_name, gist=_gist)
     environment.filters["width"] = lambda part, whole=1: f"{100 * share(part, whole):.2f}%"
     files = resources.files(__package__)
     environment.globals["style"] = files.joinpath("page.css").read_text(encoding="utf-8")
@@ -117,12 +139,6 @@ def _template() -> jinja2.Template:
 
 
 def render(report: Report) -> str:
-    histograms = [
-        (frame, label, bars)
-        for frame, labels in report.histograms.items()
-        for label, pairs in labels.items()
-        if (bars := _bars(pairs))
-    ]
     return _template().render(
         report=report,
         total=report.total,
@@ -133,7 +149,7 @@ def render(report: Report) -> str:
         lanes=_lanes(report),
         ticks=_ticks(max([0.01, *(each.start + each.seconds for each in report.timeline)])),
         misses=_misses(report),
-        histograms=histograms,
+        histograms=_plots(report),
         remarks=text.remarks(report),
         kinds=_KINDS,
         outcomes=_OUTCOMES,

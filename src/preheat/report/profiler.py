@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from types import FrameType
 from typing import Any
 
@@ -26,7 +27,6 @@ _PLAIN_CALLERS = tuple(
     _TORCH + name.replace("/", os.sep)
     for name in ("nn/", "optim/", "amp/", "distributed/", "multiprocessing/", "utils/_contextlib", "utils/data/")
 ) + tuple(os.path.join(_TORCH, "_dynamo", name) for name in ("eval_frame.py", "external_utils.py"))
-_NOT_OPERATORS = ("autograd::", "torch::", "profiler::")
 
 mark = _profiler._RecordFunctionFast
 collect = _autograd._enable_record_function
@@ -71,7 +71,7 @@ def can_restart(frame: FrameType) -> bool:
 
 @functools.cache
 def is_operator(name: str) -> bool:
-    return "::" in name and " " not in name and not name.startswith(_NOT_OPERATORS)
+    return bool(re.fullmatch(r"\w+::\w+", name)) and not name.startswith("profiler::")
 
 
 def operators_in(event: Any) -> int:

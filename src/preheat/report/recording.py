@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 import os
 import sys
 import threading
@@ -29,7 +27,7 @@ from preheat.report.lines import Follower
 from preheat.report.result import Histograms, Report
 from preheat.report.rows import Eager, Graph, Rank, added_counts
 from preheat.report.timeline import Timeline
-from preheat.runtime import events, jobs
+from preheat.runtime import ahead, events, jobs, profiling
 from preheat.runtime.serve import Visit
 
 # The profiler's events are added up and dropped this often, which bounds their memory.
@@ -41,11 +39,6 @@ _THREAD_MARK = "preheat thread"
 
 active: Recording | None = None
 _has_inherited_profiler = False
-
-
-def _histograms() -> Histograms:
-    name = "preheat.runtime.profiling"
-    return importlib.import_module(name).histograms() if importlib.util.find_spec(name) else {}
 
 
 class Recording:
@@ -70,10 +63,11 @@ class Recording:
         if profiler.is_running():
             raise ReportError("a report cannot begin inside torch.profiler: a thread can have only one profiler")
         active = self
-        self._histograms = _histograms()
+        self._histograms = profiling.histograms()
         events.listeners.append(self.timeline.add_event)
         self._patches.callback(events.listeners.remove, self.timeline.add_event)
-        self._watch_store()
+        self._pause_in(Visit, "serve")
+        self._pause_in(ahead.Session, "arrive")
         self._make_way_for_other_profilers()
         _watch_dynamo_once_imported()
         self._meter.start()
@@ -188,14 +182,14 @@ class Recording:
                     self.timeline.load_seconds += time.perf_counter() - started
                 self._meter.wrap_new_graphs()
 
-    def _watch_store(self) -> None:
-        serve = Visit.serve
+    def _pause_in(self, owner: type, name: str) -> None:
+        method = getattr(owner, name)
 
-        def serving(visit: Visit, *args: Any, **kwargs: Any) -> Any:
+        def pausing(*args: Any, **kwargs: Any) -> Any:
             with self._paused():
-                return serve(visit, *args, **kwargs)
+                return method(*args, **kwargs)
 
-        self._patches.enter_context(replaced(Visit, "serve", serving))
+        self._patches.enter_context(replaced(owner, name, pausing))
 
     def watch_dynamo(self) -> None:
         """Dynamo's own callbacks would do, if torch.compiler.reset() did not remove them."""
@@ -211,14 +205,16 @@ class Recording:
         @contextlib.contextmanager
         def compiling(owner: Any, trigger: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
             is_stock, started = not self._pauses and threading.get_ident() == self.thread, time.time()
-            frame = meter.last_traced if trigger.name == "DYNAMO" else f"({trigger.name.lower().replace('_', ' ')})"
+            is_trace, graphs = trigger.name == "DYNAMO", len(meter.figures)
+            frame = meter.last_traced if is_trace else f"({trigger.name.lower().replace('_', ' ')})"
             try:
                 with self._paused(), announce(owner, trigger, *args, **kwargs):
                     self._traces += 1
                     yield
             finally:
                 if is_stock:
-                    self.timeline.add(started, time.time() - started, frame, Outcome.COMPILE)
+                    outcome = Outcome.TRACED if is_trace and len(meter.figures) == graphs else Outcome.COMPILE
+                    self.timeline.add(started, time.time() - started, frame, outcome)
 
         self._patches.enter_context(replaced(handler, "install_callbacks", compiling))
 
@@ -259,7 +255,7 @@ class Recording:
             uncaptured=list(self._eager_rows()),
             timeline=self.timeline.served,
             misses=added_counts(self.timeline.misses),
-            histograms=result.added_histograms([_histograms(), before]),
+            histograms=result.added_histograms([profiling.histograms(), before]),
             uncounted=list(self._ledger.uncounted),
             notes=list(self._notes),
         )

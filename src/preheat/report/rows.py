@@ -15,6 +15,13 @@ def share(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
+def short_name(frame: str) -> str:
+    """Without as many of its packages as it takes."""
+    while len(frame.removesuffix(" (resumed)")) > 36 and frame.count(".") > 1:
+        frame = frame.partition(".")[2]
+    return frame
+
+
 class Work(Struct, frozen=True):
     operators: int = 0
     seconds: float = 0.0
@@ -108,7 +115,7 @@ class Graph(Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        return self.name.replace(" (resumed)", f" (from line {self.line})")
+        return short_name(self.name).replace(" (resumed)", f" (from line {self.line})")
 
     @property
     def intensity(self) -> float | None:
