@@ -38,6 +38,8 @@ class Ledger:
         self._makers: list[int | Call] = []
         # Whether the batch has any marks of ours, which could lie inside an operator.
         self._has_marks = False
+        # A reentrant checkpoint runs a forward and its backward inside a node. Both belong to that node's site.
+        self._enclosing: int | None = None
 
     def add(self, batch: Batch, thread: int | None, has_marks: bool) -> None:
         self._has_marks = has_marks
@@ -79,23 +81,26 @@ class Ledger:
             self._makers.append(maker)
 
     def _own_time(self, event: Any, batch: Batch) -> int:
-        """Compiles and graphs inside an event are not its own work. The graphs are counted here."""
+        """Compiles, graphs and backward passes inside an event are not its own work. They are counted here."""
 
         def marked(parent: Any) -> int:
             nanoseconds = 0
             for child in parent.children:
-                if child.name.startswith((GRAPH, COMPILING)):
+                if child.name.startswith((GRAPH, COMPILING, NODE)):
                     self._visit(child, batch)
                     nanoseconds += child.duration_time_ns
                 else:
                     nanoseconds += marked(child)
             return nanoseconds
 
-        return max(0, int(event.duration_time_ns) - (marked(event) if self._has_marks else 0))
+        inner = marked(event) if self._has_marks or not event.name.startswith("aten::") else 0
+        return max(0, int(event.duration_time_ns) - inner)
 
     def _spend(self, site: int, name: str, event: Any, batch: Batch) -> None:
-        spent = self.spent[site]
-        spent.nanoseconds += self._own_time(event, batch)
+        spent, outer, self._enclosing = self.spent[site], self._enclosing, site
+        nanoseconds = self._own_time(event, batch)
+        self._enclosing = outer
+        spent.nanoseconds += nanoseconds
         spent.flops += batch.flops(event)
         spent.calls[name] += 1
 
@@ -122,6 +127,7 @@ class Ledger:
             self._graph_backward(maker, node, event, batch)
         elif operators_in(event):
             site = maker if isinstance(maker, int) else self._site_of(event)
+            site = site if self._enclosing is None else self._enclosing
             self._spend(site, event.name.removeprefix(NODE).rpartition("::")[2], event, batch)
 
     def _graph_backward(self, call: Call, node: int, event: Any, batch: Batch) -> None:

@@ -123,4 +123,4 @@ class Batch:
         return below
 
     def flops_below(self, event: Any) -> int:
-        return sum(self.flops(each) for each in event.children if not each.name.startswith(GRAPH))
+        return sum(self.flops(each) for each in event.children if not each.name.startswith((GRAPH, NODE)))
