@@ -22,7 +22,7 @@ from preheat.entry.digest import ContentDigest, of_content, of_inputs
 from preheat.entry.program import TorchProgram, kernels_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
-from preheat.record import kernels, program, steering
+from preheat.record import head_start, kernels, program, steering
 from preheat.record.containment import Containment
 from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
 from preheat.record.order import Order
@@ -191,6 +191,8 @@ class _Job:
         may_restart = any(symbol_is_type(each, SymT.FLOAT) for each in self.shape_env.var_to_range)
         try:
             if not on_cpu or may_restart or kernels.has_compiler():
+                with self.builder.containment.step(fatal=False):
+                    head_start.begin()
                 return self._compile_and_capture(compile)
         except Exception as error:
             if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):

@@ -19,7 +19,7 @@ from torch._dynamo.utils import orig_code_map
 from preheat.counters import Outcome
 from preheat.entry.records import Action, Entry
 from preheat.notices import logger
-from preheat.record import compat, entry, seen_sizes, split, steering, trace
+from preheat.record import compat, entry, head_start, seen_sizes, split, steering, trace
 from preheat.record.backend import GraphBuilder
 from preheat.record.containment import Containment
 from preheat.record.order import Order
@@ -130,6 +130,9 @@ class Compiler:
                 _ = moment.ambient, moment.options, moment.code
                 for body in order.earlier:
                     seen_sizes.seed(frame, body.seen_sizes)
+            if order.is_first:
+                with containment.step(fatal=False):
+                    head_start.begin()
             started = time.perf_counter()
             with steering.applied(order.steering, frame):
                 outer, self._backend.builder = self._backend.builder, builder

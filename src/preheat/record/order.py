@@ -19,6 +19,8 @@ class Order:
     # Variants to treat as traced already.
     earlier: Sequence[Body] = ()
     steering: Steering = field(default_factory=Steering)
+    # The store has nothing like it, so a graph hit is unlikely.
+    is_first: bool = False
     # Off when a stored result is in doubt. torch's own caches may hold the same mistake.
     reuse: bool = True
     # May put another function in the place of each graph that is built.

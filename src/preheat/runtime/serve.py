@@ -318,7 +318,7 @@ class Visit:
             is_ours = self.region.arguments.get("dynamic") is None
             steering = self._contained(lambda: guidance.steering_for(self.frame, self.watch, is_ours)) or Steering()
         steering.least_recompile_limit = max(steering.least_recompile_limit, self.region.room)
-        return Order(self.cache, earlier, steering, reuse=not self.quarantined, lease=lease)
+        return Order(self.cache, earlier, steering, miss.reason is Reason.NEW, reuse=not self.quarantined, lease=lease)
 
     def _compile(self, miss: Miss, lease: Any) -> Any:
         from preheat.runtime import guidance
