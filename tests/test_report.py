@@ -218,10 +218,6 @@ def test_failure_to_count_costs_no_entry(project):
 
 def test_misses_limits_and_unknown_operators_are_named(project):
     project.write("""
-        @torch.library.custom_op("app::heavy", mutates_args=())
-        def heavy(x: torch.Tensor) -> torch.Tensor:
-            return x + 1
-
         def missing(x):
             return x.sin()
 
@@ -234,14 +230,14 @@ def test_misses_limits_and_unknown_operators_are_named(project):
             limited = torch.compile(varying, backend="eager")
             limited(x, "a"), limited(x, "bb")
             preheat.compile(missing, on_miss="eager")(x)
-            heavy(x)
+            torch.fft.fft(x)
         report.save("report.json")
     """).run()
     report = saved(project)
     rows = by_source(report)
     assert rows["return x.sin()"]["kind"] == "miss"
     assert "recompile limit" in rows["return x.cos() * len(name)"]["reason"]
-    assert report["uncounted"] == ["app::heavy"]
+    assert report["uncounted"] == ["aten::fft_fft"]
 
 
 def test_checkpoints_functions_and_library_loops_are_counted_once(project):

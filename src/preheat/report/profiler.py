@@ -118,8 +118,10 @@ class Batch:
             flops = None
         if flops is not None:
             return int(flops)
+        before = set(self.uncounted)
         if not (below := self.flops_below(event)):
-            self.uncounted.add(name)
+            # It is named, and not those that it calls.
+            self.uncounted = before | {name}
         return below
 
     def flops_below(self, event: Any) -> int:
