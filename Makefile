@@ -7,7 +7,7 @@ TESTS ?= tests/test_replay.py tests/test_staleness.py tests/test_properties.py t
 BIN = .venv/bin
 OTHER = .venv-torch-$(TORCH)
 
-.PHONY: demo test lint benchmark test-torch
+.PHONY: demo test lint benchmark benchmark-all test-torch
 
 demo: .venv/has-demo
 	$(BIN)/python benchmarks/demo.py
@@ -21,8 +21,11 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/has-demo
+benchmark: .venv/has-dev
 	$(BIN)/python benchmarks/startup.py $(WORKLOADS)
+
+benchmark-all: benchmark
+	for name in profiles lookup leases large_bundle fx_updater report sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 test-torch: $(OTHER)/has-tests
 	$(OTHER)/bin/python -m pytest -n auto --maxprocesses 8 $(TESTS)
