@@ -124,6 +124,8 @@ class _Job:
     def awaited_or_compiled(self, compile: Compile) -> Built:
         builder, cache = self.builder, self.cache
         is_shared = bool(self.key and cache and builder.order.reuse)
+        if not is_shared:
+            builder.order.stop_sharing()
         started = time.perf_counter()
         with builder.order.lease(self.key) if is_shared else contextlib.nullcontext():
             builder.waited += time.perf_counter() - started

@@ -27,3 +27,5 @@ class Order:
     inspect: Callable[[Any], Any] | None = None
     # Held, by a graph's key, while it is compiled and published. Entering it waits for a process that holds it.
     lease: Callable[[str], AbstractContextManager[Any]] = contextlib.nullcontext
+    # Called once it is clear that processes which wait for this frame will get nothing from it.
+    stop_sharing: Callable[[], None] = lambda: None

@@ -18,7 +18,7 @@ import preheat
 from preheat import settings
 from preheat.replay import compat, frames, trampoline, verdict
 from preheat.replay.compat import Frame
-from preheat.runtime import observers
+from preheat.runtime import missing, observers
 from preheat.runtime.after_import import after_import
 from preheat.runtime.serve import History, Visit
 
@@ -168,7 +168,8 @@ class Region:
                 return self.compiler().unrecorded(frame, rest, is_top)
             history = frame_state.setdefault(("preheat", id(self)), History())
             self.histories.add(history)
-            answer = Visit(self, frame, rest, history, is_top).serve()
+            visit = Visit(self, frame, rest, history, is_top)
+            answer = visit.stored_answer() or missing.answer(visit)
             if answer.guarded_code is not None:
                 self.variants_served += 1
                 if self._stops:

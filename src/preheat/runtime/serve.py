@@ -1,4 +1,4 @@
-"""What is done with a frame that no loaded variant fits: a direct hit, or else whatever ``on_miss`` says."""
+"""One visit of a frame that no loaded variant fits: the search for a direct hit."""
 
 from __future__ import annotations
 
@@ -13,27 +13,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from preheat import settings
-from preheat.counters import Outcome, Reason
-from preheat.entry.digest import of_inputs
+from preheat.counters import Outcome
 from preheat.entry.guards import Hold
 from preheat.entry.records import Action, Body, Entry, GraphGlobal
-from preheat.errors import CacheMiss, Damaged, Gone, PreheatError, PreheatWarning, StoreError, Untrusted
-from preheat.notices import logger, warn_once
-from preheat.replay import bytecode, compat, frames, lookup, programs, verdict
+from preheat.errors import PreheatWarning, StoreError, Untrusted
+from preheat.notices import logger
+from preheat.replay import bytecode, frames, lookup, programs, verdict
 from preheat.replay.compat import Frame
-from preheat.replay.lookup import Candidates, Hit, Miss, Moment
-from preheat.runtime import events, ranks, stores
+from preheat.replay.lookup import Candidates, Hit, Moment
+from preheat.runtime import events, stores
 from preheat.runtime.observers import Watch
 from preheat.runtime.preference import DynamicVariant
-from preheat.store import activity, journal
+from preheat.store import activity
 
 if TYPE_CHECKING:
-    from preheat.record.order import Order
     from preheat.runtime.region import Region
 
 # Like Dynamo's own overall limit: a frame whose guards keep failing must not collect variants for ever.
 _MAX_BINDINGS = 256
-_MAX_REMEMBERED_MISSES = 1024
 _SECONDS_BETWEEN_LISTINGS = 5.0
 
 
@@ -67,10 +64,6 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _is_damage(fault: Exception) -> bool:
-    return isinstance(fault, Damaged) and not isinstance(fault, Gone)
-
-
 def _load_graph(hit: Hit, stored: GraphGlobal) -> Any:
     assert hit.bound is not None
     lifted = [hit.bound.values[path] for path in stored.lifted]
@@ -101,16 +94,13 @@ class Visit:
     def watch(self) -> Watch:
         return Watch(self.frame)
 
-    def serve(self) -> Any:
-        return self._stored_answer() or self._missed()
-
-    def _stored_answer(self, only_if_new: bool = False) -> Any:
+    def stored_answer(self, only_if_new: bool = False) -> Any:
         with _collector_paused():
-            answer = self._contained(self._from_new_entries if only_if_new else self._from_store)
-        self._report_faults()
+            answer = self.contained(self._from_new_entries if only_if_new else self._from_store)
+        self.report_faults()
         return self._checked(answer) if isinstance(answer, Hit) else answer
 
-    def _report_faults(self) -> None:
+    def report_faults(self) -> None:
         if self.candidates is not None:
             self.faults += self.candidates.faults
             self.candidates.faults = []
@@ -120,7 +110,7 @@ class Visit:
             if not isinstance(fault, Untrusted):
                 stores.report_fault(fault)
 
-    def _contained(self, step: Any, quietly: bool = False) -> Any:
+    def contained(self, step: Any, quietly: bool = False) -> Any:
         """The one boundary of the warm path: whatever goes wrong there is a miss."""
         try:
             return step()
@@ -198,11 +188,11 @@ class Visit:
         guards = verdict.ReplayedGuards(bound.check, self.frame, modules)
         self.history.bindings += 1
         if not self.is_trial:
-            self._settle(guards, hit.candidate.entry)
+            self.settle(guards, hit.candidate.entry)
             self._count_hit(hit)
         return verdict.run(code, guards, self.name)
 
-    def _settle(self, guards: Any, entry: Entry | None) -> None:
+    def settle(self, guards: Any, entry: Entry | None) -> None:
         """Makes a new variant record its calls, and give way to static ones."""
         self.watch.served_by(lambda guard: guards.root.add_epilogue_lambda_guard(guard, ["preheat's recording"], None))
         if entry is not None and entry.dynamic_dims and self.candidates is not None:
@@ -224,132 +214,5 @@ class Visit:
         from preheat.runtime import checking
 
         self._count_hit(hit)
-        return (
-            self.region.compiler()
-            .trace(self.moment, self.rest, self.is_top, checking.order_for(hit, self.name))
-            .verdict
-        )
-
-    def _explain(self) -> Miss:
-        if self.is_trial:
-            return Miss(Reason.SHAPE, ["it is dynamic, and a static variant was wanted for a hot shape"])
-        miss = Miss(Reason.NEW)
-        if self.candidates is not None:
-            miss = self._contained(functools.partial(self.candidates.explain, self.moment)) or miss
-            self._report_faults()
-        if self.quarantined:
-            return Miss(Reason.QUARANTINED, ["--check found it wrong, and quarantined it"])
-        if untrusted := [fault for fault in self.faults if isinstance(fault, Untrusted)]:
-            stores.report_fault(untrusted[0])
-            if miss.reason is Reason.NEW:
-                return Miss(Reason.UNTRUSTED, ["its stored entry is not signed by a trusted key"])
-        if miss.reason is Reason.NEW and self.cache is not None and self.cache.outage is not None:
-            return Miss(Reason.REMOTE, [f"the local store had no entry, and the remote one {self.cache.outage}"])
-        if damage := [str(fault) for fault in self.faults if _is_damage(fault)]:
-            return Miss(Reason.DAMAGED, [f"it is damaged: {damage[0]}"], miss.siblings, miss.fitting)
-        return miss
-
-    def _missed(self) -> Any:
-        signature = frames.call_signature(self.frame) if self.on_miss == "eager" else None
-        if signature in self.history.missed:
-            return verdict.skip(always=False, below=True)
-        compiler = self.region.compiler()
-        if compiler.never_traces(self.frame):
-            if self.cache is not None:
-                self._publishing(functools.partial(compiler.remember_skip, self.moment, self.cache))
-            return verdict.skip(always=True)
-        if compiler.would_skip(self.frame, self.is_top):
-            return verdict.skip(always=True)
-        if self.on_miss == "compile":
-            return self._awaited_or_compiled()
-        if self.on_miss == "stance":
-            return compiler.unrecorded(self.frame, self.rest, self.is_top)
-        if self.on_miss == "error":
-            event = self._event(Outcome.ERROR, self._explain())
-            events.report(event)
-            raise CacheMiss(
-                "\n  ".join([f"no stored entry fits {self.name}, and on_miss is 'error'", *journal.causes(event)])
-            )
-        if len(self.history.missed) < _MAX_REMEMBERED_MISSES:
-            self.history.missed.add(signature)
-            events.report(self._event(Outcome.EAGER_FALLBACK, self._explain()))
-        return verdict.skip(always=False, below=True)
-
-    def _publishing(self, write: Any) -> None:
-        try:
-            write()
-        except (OSError, PreheatError) as fault:
-            stores.report_fault(fault)
-
-    def _event(self, outcome: Outcome, miss: Miss, **details: Any) -> journal.Event:
-        return events.make(self.name, outcome, miss.reason, differences=miss.differences, **details)
-
-    def _awaited_or_compiled(self) -> Any:
-        """Of the processes that miss on the same thing, one compiles it, and the others load the result."""
-        key = None if self.is_trial or self.cache is None else self._contained(self._lease_key, quietly=True)
-        if key is None:
-            return self._compile(self._explain(), contextlib.nullcontext)
-        with stores.lease(key, ranks.longest_wait()) as turn:
-            # Even without a wait: the holder may have finished since the first look.
-            if answer := self._stored_answer(only_if_new=True):
-                return answer
-            # Frames that differ may yet have one graph. A holder that was too slow once is not waited for again.
-            for_graph = functools.partial(stores.lease, wait=ranks.longest_wait())
-            return self._compile(self._explain(), contextlib.nullcontext if turn.timed_out else for_graph)
-
-    def _lease_key(self) -> str:
-        state = sorted((self.moment.options | self.moment.ambient).items())
-        machine = (compat.torch_build(), settings.current().target)
-        return of_inputs(self.key, self.moment.code, repr(self.watch.signature), state, machine)
-
-    def _order(self, miss: Miss, lease: Any) -> Order:
-        from preheat.record import kernels
-        from preheat.record.order import Order
-        from preheat.record.steering import Steering
-        from preheat.runtime import guidance
-
-        earlier = [*filter(None, self.history.served.values()), *miss.siblings]
-        if self.is_trial:
-            earlier, steering = [], Steering(static=True)
-        elif miss.fitting is not None and not kernels.has_compiler():
-            # Only the graph that is stored will do, so this is traced as that was, whatever the profile says by now.
-            earlier, steering = [*earlier, miss.fitting], Steering()
-        else:
-            is_ours = self.region.arguments.get("dynamic") is None
-            steering = self._contained(lambda: guidance.steering_for(self.frame, self.watch, is_ours)) or Steering()
-        steering.least_recompile_limit = max(steering.least_recompile_limit, self.region.room)
-        return Order(self.cache, earlier, steering, miss.reason is Reason.NEW, reuse=not self.quarantined, lease=lease)
-
-    def _compile(self, miss: Miss, lease: Any) -> Any:
-        from preheat.runtime import guidance
-
-        order = self._order(miss, lease)
-        traced = self.region.compiler().trace(self.moment, self.rest, self.is_top, order)
-        if traced.verdict.guarded_code is not None:
-            self.region.compiled += 1
-            if not self.is_trial:
-                earlier = [body.seen_sizes for body in order.earlier]
-                self._contained(lambda: guidance.learn(self.watch, order.steering, earlier, traced.seen_sizes))
-                guards = traced.verdict.guarded_code.guard_manager
-                self._contained(lambda: self._settle(guards, traced.entry))
-            self._report_faults()
-        if traced.key:
-            # Should this process bind the entry later, for other objects, that is no further variant.
-            self.history.served[traced.key] = None
-        if traced.outcome is not None:
-            if traced.unstored and not traced.errors:
-                miss.reason = Reason.UNSUPPORTED
-            if any(map(_is_damage, traced.errors)):
-                miss.reason = Reason.DAMAGED
-            seconds = round(time.perf_counter() - self.started, 2)
-            details = {"unstored": traced.unstored, "saved": traced.saved, "kernels_built": traced.kernels_built}
-            events.report(self._event(traced.outcome, miss, seconds=seconds, **details))
-        for error in traced.errors:
-            stores.report_fault(error)
-        if traced.outcome is Outcome.EAGER_FALLBACK:
-            warn_once(
-                "compiler",
-                f"{self.name} runs eagerly: no stored entry fits it, and there is no C++ compiler here. "
-                "`preheat why` says what differs",
-            )
-        return traced.verdict
+        order = checking.order_for(hit, self.name)
+        return self.region.compiler().trace(self.moment, self.rest, self.is_top, order).verdict
