@@ -16,7 +16,6 @@ from test_fx_updater import find, insert, value
 from torch import nn
 from torch.fx.passes.infra.pass_base import PassResult
 
-import preheat
 from preheat import fx
 
 aten = torch.ops.aten
@@ -236,11 +235,29 @@ def test_module_then_function_matches_only_a_sole_user(tail, module_type, functi
     assert sum(fx.matches_module_function(node, module_type, function) for node in nodes) == expected
 
 
-def test_examples_in_the_manual_print_what_it_says(capsys, monkeypatch):
+def test_examples_in_the_manual_print_what_it_says(capsys, monkeypatch, preheat_sandbox):
     monkeypatch.setattr(fx.operators, "_registered", {})
-    monkeypatch.setattr(preheat, "compile", compiled)
     source = "".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/fx.md").read_text(), re.S))
     exec(source, {})
     promised = re.findall(r"^print\(.*\)  # (.*)", source, re.M)
     for line, promise in zip(capsys.readouterr().out.splitlines(), promised, strict=True):
         assert line.startswith(promise.partition("...")[0]) if "..." in promise else line == promise
+
+
+def test_pass_s_code_and_captured_values_are_in_the_key(project):
+    source = """
+        def scaling(by):
+            def scale(graph):
+                for node in graph.graph.find_nodes(op="call_function", target=torch.mul):
+                    node.args = (node.args[0], by<<|| + 1>>)
+            return scale
+        by, backend = int(os.environ["BY"]), os.environ.get("BACKEND", "inductor")
+        fast = preheat.compile(lambda x: torch.mul(x, 1), passes=[scaling(by)], backend=backend)
+        same(fast(data(4)), data(4) * (by<<|| + 1>>))
+    """
+    assert project.write(source).run(BY=2).served == {"compiles": 1}
+    assert project.run(BY=2, compiler=False).served == {"direct_hits": 1}
+    assert project.run(BY=3).misses == {"settings": 1}
+    edited = project.write(source, version=1).run(BY=2)
+    assert (edited.served, edited.misses) == ({"graph_hits": 1}, {"settings": 1})
+    assert project.run(BY=2, BACKEND="eager").misses == {"unsupported": 1}

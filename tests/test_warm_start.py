@@ -196,3 +196,12 @@ def test_child_processes_are_served_too(project):
         "import subprocess, sys\nsubprocess.run([sys.executable, 'app.py'], check=True)"
     )
     assert project.cli("run", "parent.py", compiler=False).served == {"direct_hits": 1}
+
+
+def test_function_that_was_hit_can_be_compiled_with_another_back_end(project):
+    project.write("""
+        def f(x): return x + 1
+        same(torch.compile(f)(data(4)), f(data(4)))
+        same(torch.compile(f, backend="eager")(data(4)), f(data(4)))
+    """).run()
+    assert project.run(compiler=False).served == project.cli("run", "app.py").served == {"direct_hits": 1}

@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: tests import this before pytest loads it as a plugin.
 
 import contextlib
 import os
+import shutil
 import sys
 import uuid
 import warnings
@@ -21,9 +22,16 @@ from preheat.runtime import stores
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
-from servers import HOST, broken_server, fake_server, free_port, redis_server, s3_server, s3_variables, serving
+import servers as real_servers
+from servers import HOST, broken_server, fake_server, free_port, s3_server, s3_variables, serving
 
 __all__ = ["HOST", "broken_server", "fake_server", "free_port", "redis_server", "s3_variables", "serving"]
+
+
+def redis_server(*options):
+    if shutil.which("redis-server") is None:
+        pytest.skip("there is no redis-server on PATH")
+    return real_servers.redis_server(*options)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._dynamo import convert_frame, eval_frame, trace_rules
-from torch._dynamo.utils import orig_code_map
 
 from preheat.counters import Outcome
 from preheat.entry.records import Action, Entry
@@ -25,7 +24,6 @@ from preheat.record.containment import Containment
 from preheat.record.order import Order
 from preheat.replay import bytecode, frames, verdict
 from preheat.replay.compat import Frame
-from preheat.replay.compat import eval_frame as evaluator
 from preheat.replay.fingerprint import Fingerprinter
 from preheat.replay.lookup import Moment
 from preheat.store.cache import Cache
@@ -100,9 +98,6 @@ class Compiler:
             convert_frame.always_optimize_code_objects[code] = True
         if id(code) in bytecode.resumed:
             compat.restore_resume_metadata(*bytecode.resumed[id(code)])
-        for cached in evaluator._debug_get_cache_entry_list(code):
-            if isinstance(cached.guard_manager, verdict.ReplayedGuards):
-                orig_code_map[cached.code] = code
         with contextlib.ExitStack() as stack:
             stack.enter_context(split.taking_whole_graphs(self._backend.build, self._backend.splits))
             for enter in self._context.enter_exit_hooks:

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from preheat.notices import warn_once
 from preheat.report.errors import ReportError
-from preheat.report.imports import after_import
 from preheat.report.result import Report, combine, load, write
 from preheat.report.session import Session
+from preheat.runtime.after_import import after_import
 
 # Holds the process id of the command and the folder. It is no setting, and so has no setting's name.
 _VARIABLE = "_PREHEAT_REPORT"

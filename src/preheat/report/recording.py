@@ -21,14 +21,14 @@ from preheat.report import profiler, result
 from preheat.report.causes import Causes
 from preheat.report.errors import ReportError
 from preheat.report.graphs import Meter
-from preheat.report.imports import after_import
 from preheat.report.ledger import Ledger
 from preheat.report.lines import Follower
 from preheat.report.result import Histograms, Report
 from preheat.report.rows import Eager, Graph, Rank, added_counts
 from preheat.report.timeline import Timeline
 from preheat.runtime import ahead, events, jobs, profiling
-from preheat.runtime.serve import Visit
+from preheat.runtime.after_import import after_import
+from preheat.runtime.region import Region
 
 # The profiler's events are added up and dropped this often, which bounds their memory.
 BATCH_NANOSECONDS = 200_000_000
@@ -66,7 +66,7 @@ class Recording:
         self._histograms = profiling.histograms()
         events.listeners.append(self.timeline.add_event)
         self._patches.callback(events.listeners.remove, self.timeline.add_event)
-        self._pause_in(Visit, "serve")
+        self._pause_in(Region, "serve")
         self._pause_in(ahead.Session, "arrive")
         self._make_way_for_other_profilers()
         _watch_dynamo_once_imported()

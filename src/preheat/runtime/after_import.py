@@ -30,7 +30,8 @@ class _Watcher:
         execute = loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
-            del loader.exec_module
+            # Another watcher of the same module may have done this.
+            vars(loader).pop("exec_module", None)
             execute(module)
             self.action()
 

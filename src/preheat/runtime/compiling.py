@@ -44,7 +44,6 @@ def _lease_key(visit: Visit) -> str:
 
 
 def _order(visit: Visit, miss: Miss) -> Order:
-
     earlier = [*filter(None, visit.history.served.values()), *miss.siblings]
     if visit.is_trial:
         earlier, steering = [], Steering(static=True)
@@ -59,7 +58,6 @@ def _order(visit: Visit, miss: Miss) -> Order:
 
 
 def _compile(visit: Visit, **sharing: Any) -> Any:
-
     miss = explained(visit)
     order = dataclasses.replace(_order(visit, miss), **sharing)
     traced = visit.region.compiler().trace(visit.moment, visit.rest, visit.is_top, order)

@@ -55,11 +55,19 @@ def _renew_lock() -> None:
     _lock, _regions_lock = threading.RLock(), threading.RLock()
 
 
+def _tell_origin(rewritten: types.CodeType, code: types.CodeType) -> None:
+    """Dynamo looks this up for each variant of a frame that it compiles again, under any back end."""
+    if (utilities := compat.loaded("torch._dynamo.utils")) is not None:
+        utilities.orig_code_map[rewritten] = code
+
+
 def _hand_over_to_dynamo() -> None:
     """torch.compiler.reset() clears the code objects that Dynamo knows of."""
     known = sys.modules["torch._dynamo.convert_frame"].input_codes
     for code in list(_visited.values()):
         known.add(code)
+        for variant in compat.eval_frame._debug_get_cache_entry_list(code):
+            _tell_origin(variant.code, code)
 
 
 def _note_visit(code: types.CodeType) -> None:
@@ -168,10 +176,13 @@ class Region:
                 return self.compiler().unrecorded(frame, rest, is_top)
             history = frame_state.setdefault(("preheat", id(self)), History())
             self.histories.add(history)
-            visit = Visit(self, frame, rest, history, is_top)
-            answer = visit.stored_answer() or missing.answer(visit)
-            if answer.guarded_code is not None:
-                self.variants_served += 1
-                if self._stops:
-                    raise Compiled
-            return answer
+            return self.serve(Visit(self, frame, rest, history, is_top))
+
+    def serve(self, visit: Visit) -> Any:
+        answer = visit.stored_answer() or missing.answer(visit)
+        if answer.guarded_code is not None:
+            _tell_origin(answer.guarded_code.code, visit.frame.f_code)
+            self.variants_served += 1
+            if self._stops:
+                raise Compiled
+        return answer
