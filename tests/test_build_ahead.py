@@ -136,3 +136,30 @@ def test_signature_that_the_function_refuses_is_reported(project):
     """).run(on_miss="eager")
     built = project.cli("build", "app.py", VERSION=1, check=False)
     assert built.status == 1 and "failed: ValueError: too short" in built.stdout and "compiled" in built.stdout
+
+
+def test_warm_up_undoes_what_it_does_to_a_model_that_the_function_names(project):
+    project.write("""
+        class Handle:
+            def __init__(self): self.open = [True]
+            def __del__(self): self.open.clear()
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm, self.longest = nn.BatchNorm1d(3), 0
+            def forward(self, x):
+                if len(x) > self.longest:
+                    self.longest = len(x)
+                    self.register_buffer("scale", torch.tensor(1 / len(x)))
+                return self.norm(x) * self.scale
+        def step(x, handle, generator): MODEL(x + torch.rand(3, generator=generator)).square().sum().backward()
+        def state(call):
+            global MODEL
+            MODEL, handle, generator = Net(), Handle(), torch.Generator().manual_seed(0)
+            call(data(4, 3), handle, generator)
+            return [MODEL.longest, MODEL.state_dict(), MODEL.norm.weight.grad, handle.open[:], generator.get_state()]
+        fast, MODEL = torch.compile(step), Net()
+        for n in (8, 32): fast(data(n, 3), Handle(), None)
+        same(state(lambda *args: print("TRIED", len(preheat.warm_up(fast, *args)))), state(step))
+    """)
+    assert "TRIED 1" in project.run(on_miss="eager", strict=0).stdout

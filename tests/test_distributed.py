@@ -190,6 +190,27 @@ def test_ranks_with_no_shared_store_exchange_profiles_and_plan_alike(project):
     assert "4 calls on 2 ranks" in project.cli("profile", "show", dir=project.root / "b").stdout
 
 
+def test_warm_up_never_pairs_collectives_wrongly(project):
+    project.write("""
+        import torch.distributed as dist
+        join_group()
+        def total(x):
+            dist.all_reduce(y := x[:1].clone())
+            return y
+        f = torch.compile(total)
+        preheat.configure(on_miss="eager")
+        for n in ((4, 8, 16, 9, 1), (4,) * 5)[dist.get_rank()]: f(torch.ones(n))
+        preheat.configure(on_miss="compile")
+        for agree in (lambda: None, preheat.profile.exchange):
+            agree()
+            outcomes = [it.outcome for it in preheat.warm_up(f, torch.ones(4))]
+            assert outcomes and "failed" not in outcomes
+            same(f(torch.full((4,), 7.0)), torch.tensor([14.0]))
+        dist.destroy_process_group()
+    """)
+    assert "eager_fallbacks" in served(two_ranks(project))
+
+
 def test_no_rank_waits_as_long_as_its_process_group_would(project):
     project.write("""
         import datetime

@@ -199,3 +199,18 @@ def test_server_under_a_launcher_that_is_killed_has_saved_its_profile(project):
     assert process.stdout.readline() == "saved\n"
     process.kill()
     assert finish(process).status == -signal.SIGKILL and profile_of(project, "shop").calls == 1
+
+
+def test_a_request_s_content_is_not_recorded_and_odd_calls_hide_no_others(project):
+    project.write("""
+        import weakref
+        f = torch.compile(lambda x, extra: x * 2)
+        f(data(4).to_sparse(), None)
+        f(data(5), None)
+        f(data(5), weakref.proxy(nn.ReLU()))
+        f(data(5), {"sk-secret": 7, "card": 4111111111111111, "ids": list(range(99)), "top_k": 3})
+        for n in range(400): f(data(5), {f"request-{n}": data(1)})
+    """).run(on_miss="eager")
+    [(_, calls, inputs)] = inputs_of(project)
+    assert (calls, len(inputs), inputs["L['x']"]) == (404, 256, "[5]")
+    assert [name for name in inputs if "request" not in name] == ["L['x']", "L['extra']['top_k']"]

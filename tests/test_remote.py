@@ -454,3 +454,37 @@ def test_forked_child_and_its_parent_both_go_on_using_the_remote(machines, empty
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
     assert load(cache, "c") == [b"program of c"] and load(machines.new(), "child") == [b"program of child"]
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["s3:/b?key=SECRET&endpoint=http://h", "redis://user:SECRET", "redis://:SECRET127.0.0.1:1", "s3://b&key=SECRET"],
+)
+def test_mistyped_address_shows_no_secret(address):
+    from preheat.store.address import shown
+
+    assert "SECRET" not in shown(address) and shown("redis://u:SECRET@h:1/0?a=b") == "redis://h:1/0"
+
+
+def test_open_folder_that_appears_later_is_refused(tmp_path):
+    from preheat.store import DirectoryStore, StoreError
+
+    store = DirectoryStore(tmp_path / "late")
+    DirectoryStore(tmp_path / "late").put("entries/a/b", b"code")
+    (tmp_path / "late").chmod(0o777)
+    with pytest.raises(StoreError, match="other users can write"):
+        store.get("entries/a/b")
+
+
+def test_copy_that_is_cut_short_has_delivered_the_marks_of_quarantine():
+    from preheat.entry.records import Quarantine
+    from preheat.store import MemoryStore, copy
+    from preheat.store.cache import Cache
+
+    source, destination = Cache(MemoryStore()), MemoryStore()
+    for number in range(50):
+        source.publish("k", *entry(str(number)))
+    mark = source.publish("program", Quarantine(name="0", finding="wrong"), {})
+    with pytest.raises(ZeroDivisionError):
+        copy(source.store, destination, progress=lambda done, total: 1 / 0)
+    assert [item.key for item in destination.scan()] == [mark]

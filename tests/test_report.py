@@ -397,7 +397,6 @@ def test_program_without_torch_gives_no_report_and_fails(project, source, status
 
 
 def test_ranks_under_torchrun_make_one_report(project):
-
     project.write("""
         x, w = data(8, 16), data(16, 16)
         torch.set_num_threads(1)
@@ -406,9 +405,9 @@ def test_ranks_under_torchrun_make_one_report(project):
             y @ w
     """).run()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-conf=store_type=file", f"--rdzv-endpoint={project.root}/meeting", "--local-addr=127.0.0.1"]
     command = ["-m", "preheat", "report", "-o", "job.html", "--json", "report.json", "app.py"]
-    environment = project.environment()
+    environment = project.environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
     run = subprocess.run(torchrun + command, cwd=project.folder, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     report = saved(project)

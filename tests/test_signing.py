@@ -121,3 +121,31 @@ def test_paths_in_pyproject_are_relative_to_it_and_a_bad_secret_is_not_shown(mac
     with pytest.raises(preheat.SettingsError) as caught:
         preheat.configure(remote="redis://:hunter2\n@host")
     assert "hunter2" not in str(caught.value)
+
+
+def test_whoever_signs_loads_nothing_unsigned(machines, keys, empty_remote):
+    machines.use(empty_remote("directory"))
+    machines.new().publish("k", *entry("a stranger's"))
+    builder = machines.new(signing_key="ours")
+    assert load(builder, "k") == [] and machines.warnings == []
+    builder.publish("k", *entry("one"))
+    assert load(machines.new(signing_key="ours"), "k") == ONE
+
+
+def test_push_mends_a_damaged_signature(machines, keys, empty_remote):
+    machines.use(variables := empty_remote("directory"))
+    builder, remote = machines.new(signing_key="ours"), open_store(variables["PREHEAT_REMOTE"])
+    key = builder.publish("k", *entry("one"))
+    preheat.flush()
+    [signature] = signature_keys(remote, key)
+    remote.put(signature, Signer.load("ours").sign_record("entries/k/other")[1])
+    assert main(["push"]) == 0
+    assert load(machines.new(trusted_keys="ours.pub"), "k") == ONE
+
+
+def test_relative_key_is_found_after_the_program_changes_folder(machines, keys, monkeypatch):
+    builder = machines.new(signing_key="ours")
+    builder.publish("k", *entry("one"))
+    preheat.configure(signing_key=None, trusted_keys="ours.pub")
+    monkeypatch.chdir(builder.local.folder)
+    assert load(preheat.runtime.stores.current(), "k") == ONE

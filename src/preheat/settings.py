@@ -135,7 +135,8 @@ def parse(name: str, value: object, place: str, base: Path | None = None) -> obj
     except ValueError as error:
         shown = "this" if name in _PATHS_OR_SECRETS else repr(value)
         raise SettingsError(f"{place}: {name} cannot be {shown}: {error}") from None
-    if base is not None and name in _PATHS_OR_SECRETS:
+    if name in _PATHS_OR_SECRETS:
+        base = base or Path()
         return tuple(_under(base, it) for it in parsed) if isinstance(parsed, tuple) else _under(base, parsed)
     if isinstance(parsed, Path):
         return Path(os.path.abspath(parsed if base is None else base / parsed))

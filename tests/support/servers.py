@@ -19,6 +19,7 @@ from preheat.entry.digest import of_content
 from preheat.entry.records import Action, Entry
 from preheat.entry.target import Target
 from preheat.runtime import stores
+from preheat.store import activity
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
@@ -101,6 +102,8 @@ def machines(tmp_path, monkeypatch):
     monkeypatch.setattr(settings, "_current", None)
     monkeypatch.setattr(settings, "_configured", {})
     monkeypatch.setattr(stores, "before_flush", [])
+    # Without those that a compile in an earlier test has added.
+    monkeypatch.setattr(activity, "listeners", [stores._mark_used])
     monkeypatch.setattr(stores, "_remotes", [])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import io
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,15 +18,15 @@ from preheat.bundle.errors import BundleError
 from preheat.bundle.schema import Outline, outline_of, store_kind
 from preheat.entry.records import Entry
 from preheat.errors import Damaged, NewerFormat, StoreError
-from preheat.store.base import Store, touch
+from preheat.store.base import Item, Store, touch
+from preheat.store.directory import DirectoryStore
 from preheat.store.objects import BLOBS, blob_key, is_record
-from preheat.store.signing import SIGNATURES, Verifier, is_signature
+from preheat.store.signing import PUBLIC_KEY, SIGNATURES, Verifier, is_signature
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 MAX_RECORD_BYTES = 64 * 2**20
 _MAX_SIGNATURE_BYTES = 4096
-_PUBLIC_KEY = re.compile(r"ed25519:[A-Za-z0-9_-]{43}")
 # A reader must never see a record before its blobs and signatures, nor an entry before a mark that quarantines it.
 _WRITING_ORDER = {BLOBS: -2, SIGNATURES: -1, Entry.kind: 1}
 
@@ -72,7 +71,7 @@ def signer_of(reader: Reader) -> str | None:
         return None
     key = reader.seal.public_key
     # Verifier takes any other text for the name of a file.
-    if not _PUBLIC_KEY.fullmatch(key) or not Verifier([key]).accepts(reader.signed_message, reader.seal.signature):
+    if not PUBLIC_KEY.fullmatch(key) or not Verifier([key]).accepts(reader.signed_message, reader.seal.signature):
         raise BundleError("it was altered: its signature does not fit")
     return key
 
@@ -122,33 +121,40 @@ def check(reader: Reader, limit: int | None = None, blobs: bool = True) -> Check
     return Checked(reader, outlines)
 
 
-def _put(reader: Reader, key: str, store: Store, added: list[str]) -> None:
+def _put(reader: Reader, key: str, store: Store) -> bool:
+    """True if the store lacked it."""
     held = store.get(key)
     held_checksum = None if held is None else container.checksum(held)
     # A blob may be large, and only one copy is in memory at a time.
     del held
     data = reader.frame(key) if store_kind(key) == BLOBS else reader.content(key)
-    if held_checksum is None:
-        added.append(key)
     # The touch keeps a collection that is under way from taking what was there already.
     if held_checksum is None or held_checksum != container.checksum(data) or not touch(store, key):
         store.put(key, data)
+    return held_checksum is None
 
 
 @contextlib.contextmanager
 def unpacked(bundles: Sequence[Checked], store: Store) -> Iterator[None]:
     """All of them, or nothing: if writing or the block fails, what was written is taken out again."""
-    added: list[str] = []
+    added: list[Item] = []
     try:
         try:
             for reader in (bundle.reader for bundle in bundles):
                 for key in sorted(reader.members, key=lambda key: _WRITING_ORDER.get(store_kind(key), 0)):
-                    _put(reader, key, store, added)
+                    if _put(reader, key, store):
+                        added.append(store.item(key) if isinstance(store, DirectoryStore) else Item(key, 0, 0))
         except (OSError, StoreError) as error:
             raise BundleError(f"nothing was imported, because the store failed: {error}") from None
         yield
     except BaseException:
-        for key in reversed(added):
+        for item in reversed(added):
             with contextlib.suppress(OSError, StoreError):
-                store.delete(key)
+                # What another process has touched since, it relies on.
+                store.delete_unused(item) if isinstance(store, DirectoryStore) else store.delete(item.key)
         raise
+    # A collection that began before the records were there may take their blobs. It spares those touched since.
+    for reader in (bundle.reader for bundle in bundles):
+        for key in reader.members:
+            if not is_record(key) and not touch(store, key):
+                _put(reader, key, store)

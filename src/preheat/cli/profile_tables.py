@@ -18,7 +18,7 @@ _MOST_ROWS = 6
 
 
 def share_text(share: float) -> str:
-    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def _bins(spread: Mapping[float, int]) -> Iterator[tuple[str, int]]:

@@ -112,7 +112,7 @@ def pull(args: argparse.Namespace) -> int:
     from preheat.store import Verifier, address, copy
 
     wanted, local = settings.current(), stores.local()
-    verifier = Verifier(wanted.trusted_keys) if wanted.trusted_keys else None
+    verifier = Verifier.of(wanted.trusted_keys)
     remote, name = open_remote()
     if (folder := address.folder_of(wanted.remote or "")) is not None and not os.path.isdir(folder):
         raise StoreError(f"there is no store at {name} to pull")

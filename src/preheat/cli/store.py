@@ -23,7 +23,7 @@ def ls(args: argparse.Namespace) -> None:
     cache = Cache(stores.local(), readonly=True)
     sizes = {item.key: item.size for item in cache.store.scan()}
     trusted_keys = settings.current().trusted_keys
-    verifier = Verifier(trusted_keys) if trusted_keys else None
+    verifier = Verifier.of(trusted_keys)
     quarantined = {key.split("/")[1] for key, _ in cache.every(Quarantine)}
     listed = [
         {

@@ -18,6 +18,8 @@ from preheat.profile.lattice import Change, Seen
 # Of each, a frame keeps the latest.
 MAX_RUNS = 256
 MAX_RECOMPILES = 32
+# The keys of a dict may differ in every call.
+MAX_INPUTS = 256
 
 T = TypeVar("T", Seen, "FrameProfile")
 K = TypeVar("K")
@@ -65,6 +67,11 @@ def joined(a: Mapping[K, T], b: Mapping[K, T]) -> dict[K, T]:
     return {**a, **{key: a[key].join(value) if key in a else value for key, value in b.items()}}
 
 
+def joined_inputs(a: Mapping[str, Seen], b: Mapping[str, Seen]) -> dict[str, Seen]:
+    whole = joined(a, b)
+    return {source: whole[source] for source in sorted(whole, key=lambda it: (len(it), it))[:MAX_INPUTS]}
+
+
 @dataclass(frozen=True)
 class FrameProfile:
     inputs: Mapping[str, Seen] = field(default_factory=dict)
@@ -76,7 +83,7 @@ class FrameProfile:
         # A run's name starts with the time of its start, and is the same in every copy of it.
         latest = {name: runs[name] for name in sorted(runs)[-MAX_RUNS:]}
         recompiles = sorted({*self.recompiles, *other.recompiles})[-MAX_RECOMPILES:]
-        return FrameProfile(joined(self.inputs, other.inputs), latest, tuple(recompiles))
+        return FrameProfile(joined_inputs(self.inputs, other.inputs), latest, tuple(recompiles))
 
     @functools.cached_property
     def rows(self) -> Histogram:

@@ -26,7 +26,7 @@ class Identity(NamedTuple):
 
 
 def _wrapped_names(function: Any, depth: int = 0) -> Iterator[str]:
-    if isinstance(function, types.FunctionType) and depth < 8:
+    if type(function) is types.FunctionType and depth < 8:
         yield name_of(function)
         for held in cells(function).values():
             yield from _wrapped_names(held, depth + 1)
@@ -37,7 +37,7 @@ def owner_of(frame: Frame) -> str:
     names = frame.f_code.co_varnames
     first = frame.f_locals.get(names[0]) if names else None
     first = first[0] if type(first) is tuple and first else first
-    return name_of(type(first)) if isinstance(first, torch.nn.Module) else ""
+    return name_of(type(first)) if issubclass(type(first), torch.nn.Module) else ""
 
 
 def identify(frame: Frame) -> Identity:
@@ -100,7 +100,7 @@ def call_signature(frame: Frame) -> tuple[Any, ...]:
     """Tells one variant's calls from another's well enough to report each miss once."""
     with torch._C.DisableTorchFunction():
         inputs = [
-            (each.dtype, None if each.is_nested else each.shape) if isinstance(each, torch.Tensor) else type(each)
+            (each.dtype, None if each.is_nested else each.shape) if issubclass(type(each), torch.Tensor) else type(each)
             for each in itertools.islice(leaves(frame.f_locals), _MAX_INPUTS)
         ]
     return (torch.is_grad_enabled(), *inputs)

@@ -19,8 +19,8 @@ from preheat.profile.planning import Variant
 from preheat.replay import compat
 from preheat.runtime import jobs, observers, profiling, ranks, stores, trials
 from preheat.runtime.prepared import Prepared, settled
-from preheat.runtime.region import Compiled
 from preheat.runtime.rehearsal import Call
+from preheat.runtime.undoing import undone
 
 # With dynamic=False each signature is a variant. This is as many as Dynamo allows a frame by default.
 _MOST_STATIC = 8
@@ -53,9 +53,8 @@ class Session:
     def __init__(self) -> None:
         self.prepared: list[Prepared] = []
         self.unprofiled: list[str] = []
-        self._lock = threading.RLock()
+        self._busy = threading.Lock()
         self._met: set[object] = set()
-        self._is_busy = False
 
     @contextlib.contextmanager
     def progress(self, name: str, total: int) -> Iterator[Callable[[Prepared], None]]:
@@ -63,16 +62,16 @@ class Session:
 
     def arrive(self, *call_parts: Any) -> None:
         call = Call(*call_parts)
-        with self._lock:
+        # A call that comes meanwhile is one that the made-up calls make, perhaps on another thread.
+        if not self._busy.acquire(blocking=False):
+            return
+        try:
             kind = (call.top, call.kind, frozenset(_sources(call.signature)))
-            if self._is_busy or kind in self._met:
-                return
-            self._met.add(kind)
-            self._is_busy = True
-            try:
+            if kind not in self._met:
+                self._met.add(kind)
                 self._prepare(call)
-            finally:
-                self._is_busy = False
+        finally:
+            self._busy.release()
 
     def _prepare(self, call: Call) -> None:
         name, plan = call.top.recorder.observer.identity.name, _plan(call)
@@ -85,7 +84,7 @@ class Session:
             self.unprofiled.append(name)
             return
         call.region.room = max(call.region.room, planning.room_for(plan))
-        with self.progress(name, len(fitting)) as advance, call.state_kept():
+        with self.progress(name, len(fitting)) as advance, undone(call.objects()):
             for variant, (outcome, detail) in self._outcomes(call, fitting):
                 self.prepared.append(Prepared(name, variant.inputs, variant.static, variant.share, outcome, detail))
                 advance(self.prepared[-1])
@@ -96,6 +95,9 @@ class Session:
 
     def _outcomes(self, call: Call, plan: Sequence[Variant]) -> Iterator[tuple[Variant, tuple[str, str]]]:
         general, static = ([it for it in plan if it.static is kind] for kind in (False, True))
+        if ranks.has_peers() and not (self.is_build or profiling.is_agreed()):
+            yield from ((it, self._contained(it, lambda variant: self._without_running(call, variant))) for it in plan)
+            return
         collectives = ranks.collectives_so_far()
         mine = self._compile_own_share(call, general) if self.is_build else []
         for variant in general:
@@ -110,6 +112,15 @@ class Session:
             else:
                 yield variant, ("skipped", "another rank times it")
 
+    def _without_running(self, call: Call, variant: Variant) -> tuple[str, str]:
+        """Ranks whose plans may differ would pair their collectives wrongly if they ran them."""
+        # DistributedDataParallel sends its buffers before any graph is reached.
+        if variant.static or any(hasattr(type(each), "_sync_buffers") for each in call.objects()):
+            return "skipped", "call preheat.profile.exchange() first, so that every rank makes the same calls"
+        before = _traces()
+        call.compile_only(variant.typical)
+        return "compiled" if _traces() > before else "loaded", "its first graph; preheat.profile.exchange() allows more"
+
     def _compile_own_share(self, call: Call, general: Sequence[Variant]) -> list[Variant]:
         """Ranks compile different variants here, so none may run one: it could hold a collective."""
         share, compiled = ranks.own_share(general), []
@@ -117,8 +128,8 @@ class Session:
         for turn in range(ranks.turns(len(general))):
             variant, before = (share or general)[min(turn, max(len(share) - 1, 0))], _traces()
             # Whatever fails here fails again when the variant is run, and is reported then.
-            with contextlib.suppress(Compiled, Exception):
-                call.again(variant.typical, call.region.for_compiling())
+            with contextlib.suppress(Exception):
+                call.compile_only(variant.typical)
             compiled += [variant] * (_traces() > before)
         return compiled
 
@@ -146,8 +157,10 @@ class Session:
                 tried.add(signature)
                 with contextlib.suppress(*() if signature in variant.rows else (Exception,)):
                     call.again(signature)
-        for signature in variant.rows if self.is_build or _traces() > before else ():
-            if _traces() >= room:
+        # Ranks must make the same calls, whichever of them compiled.
+        in_step = ranks.has_peers()
+        for signature in variant.rows if self.is_build or in_step or _traces() > before else ():
+            if _traces() >= room and not in_step:
                 return "failed", "each of its signatures needs a graph of its own"
             if signature not in tried:
                 call.again(signature)
@@ -171,7 +184,8 @@ class Session:
 def warm_up(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Prepared]:
     """Load or build every variant that the job's profile calls for, and then call ``compiled(*args, **kwargs)``.
 
-    The arguments are resized for each variant. Call it under the grad mode and autocast that requests will have.
+    The function is run on resized copies of the arguments for each variant.
+    Call it under the grad mode and autocast that requests will have.
     ``compiled`` may be any function that calls compiled ones. Returns what became of each variant.
     """
     outer = observers.thread.session

@@ -18,8 +18,8 @@ from preheat.store import activity
 from preheat.store.base import Store
 from preheat.store.cache import Cache
 from preheat.store.directory import DirectoryStore, is_writable
+from preheat.store.memory import Overlay
 from preheat.store.objects import Parcel, blob_key, pack_blob, whole_blob
-from preheat.store.tiers import Overlay
 
 
 def usable_cache() -> Cache:

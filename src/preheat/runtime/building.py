@@ -7,11 +7,11 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from preheat.runtime import jobs, observers
 from preheat.runtime.ahead import Session
 from preheat.runtime.prepared import Prepared
+from preheat.runtime.rehearsal import Call
 
 
 class Build(Session):
@@ -20,7 +20,6 @@ class Build(Session):
     def __init__(self, results_file: str) -> None:
         super().__init__()
         self._results_file = results_file
-        self._reported = (0, 0)
 
     @contextlib.contextmanager
     def progress(self, name: str, total: int) -> Iterator[Callable[[Prepared], None]]:
@@ -40,20 +39,17 @@ class Build(Session):
             task = bar.add_task(f"Building {'.'.join(name.split('.')[-2:])}", total=total)
             yield lambda done: bar.advance(task)
 
-    def arrive(self, *call_parts: Any) -> None:
-        super().arrive(*call_parts)
-        with self._lock:
-            prepared, unprofiled = self._reported
-            self._reported = (len(self.prepared), len(self.unprofiled))
-            if self._reported != (prepared, unprofiled):
-                news = {
-                    "job": jobs.name(),
-                    "prepared": [dataclasses.asdict(each) for each in self.prepared[prepared:]],
-                    "unprofiled": self.unprofiled[unprofiled:],
-                }
-                # As it happens: a server's script may never end by itself.
-                with open(self._results_file, "a") as file:
-                    print(json.dumps(news), file=file)
+    def _prepare(self, call: Call) -> None:
+        prepared, unprofiled = len(self.prepared), len(self.unprofiled)
+        super()._prepare(call)
+        news = {
+            "job": jobs.name(),
+            "prepared": [dataclasses.asdict(each) for each in self.prepared[prepared:]],
+            "unprofiled": self.unprofiled[unprofiled:],
+        }
+        # As it happens: a server's script may never end by itself.
+        with open(self._results_file, "a") as file:
+            print(json.dumps(news), file=file)
 
 
 def start(results_file: str) -> None:

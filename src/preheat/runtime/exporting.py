@@ -27,8 +27,7 @@ File = str | os.PathLike[str]
 
 
 def verifier() -> Verifier | None:
-    trusted = settings.current().trusted_keys
-    return Verifier(trusted) if trusted else None
+    return Verifier.of(settings.current().trusted_keys)
 
 
 def configured_signer() -> Signer | None:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _MAX_PENDING = 2048
 _MAX_OBSERVERS = 1024
+_LONGEST_FOLD = 1.0
 
 
 class _Thread(threading.local):
@@ -60,18 +61,23 @@ class Observer:
         self._time = 0.0
 
     def fold(self) -> None:
-        with self._lock:
+        # A signal handler that flushes may have interrupted the thread that holds the lock.
+        if not self._lock.acquire(timeout=_LONGEST_FOLD):
+            return
+        try:
             pending, self.pending = self.pending, {}
             if pending:
                 rows = histogram.added({signature_of(it): Count(calls)} for it, calls in pending.copy().items())
-                self._inputs = model.joined(self._inputs, model.seen_in(rows.keys() - self._rows.keys()))
+                self._inputs = model.joined_inputs(self._inputs, model.seen_in(rows.keys() - self._rows.keys()))
                 self._rows, dropped = histogram.bounded(histogram.added([self._rows, rows]))
                 self._other += dropped
                 self._time = round(time.time(), 3)
+        finally:
+            self._lock.release()
 
     def note_compile(self, varying: Mapping[str, Seen], causes: Sequence[Change]) -> None:
         with self._lock:
-            self._inputs = model.joined(self._inputs, varying)
+            self._inputs = model.joined_inputs(self._inputs, varying)
             if causes:
                 recompile = Recompile(round(time.time(), 3), tuple(causes))
                 self._recompiles = [*self._recompiles, recompile][-model.MAX_RECOMPILES :]
@@ -79,9 +85,8 @@ class Observer:
 
     def snapshot(self, run: str, rank: int | None) -> FrameProfile:
         self.fold()
-        with self._lock:
-            runs = {run: Run(self._time, rank, self._rows, self._other)} if self._rows else {}
-            return FrameProfile(self._inputs, runs, tuple(sorted(set(self._recompiles))))
+        runs = {run: Run(self._time, rank, self._rows, self._other)} if self._rows else {}
+        return FrameProfile(self._inputs, runs, tuple(sorted(set(self._recompiles))))
 
 
 def _observer(identity: FrameId) -> Observer:
@@ -89,6 +94,11 @@ def _observer(identity: FrameId) -> Observer:
     if identity not in known and len(known) >= _MAX_OBSERVERS:
         return Observer(identity)
     return known.setdefault(identity, Observer(identity))
+
+
+def _report(name: str, error: Exception) -> None:
+    logger.debug("recording a call failed", exc_info=True)
+    warn_once("profile", f"a call of {name} is not in the profile ({error!r})")
 
 
 class Recorder:
@@ -106,8 +116,7 @@ class Recorder:
             if len(pending) > _MAX_PENDING:
                 self.observer.fold()
         except Exception as error:  # The boundary of recording: a call must never fail for it.
-            logger.debug("recording a call failed", exc_info=True)
-            warn_once("profile", f"a call of {self.observer.identity.name} is not in the profile ({error!r})")
+            _report(self.observer.identity.name, error)
         if profiling.is_saved:
             profiling.changed()
 
@@ -122,14 +131,14 @@ def _held(code: types.CodeType, values: Mapping[str, Any], constants: bool, dept
     """What tells a closure from its siblings: names, and the code objects of the functions in it."""
     changing = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"} if constants else ()
     for name in code.co_freevars:
-        value = values.get(name)
-        value = value.__self__ if isinstance(value, types.MethodType) else value
-        if isinstance(value, types.FunctionType):
+        value: Any = values.get(name)
+        value = value.__self__ if type(value) is types.MethodType else value
+        if type(value) is types.FunctionType:
             yield code_digest(value.__code__) if value.__name__ == "<lambda>" else frames.shown(name_of(value))
             yield value.__code__
             if depth < 4 and value.__closure__:
                 yield from _held(value.__code__, cells(value), constants, depth + 1)
-        elif isinstance(value, type | types.BuiltinFunctionType | torch.nn.Module):
+        elif issubclass(type(value), type | types.BuiltinFunctionType | torch.nn.Module):
             yield frames.shown(name_of(type(value) if isinstance(value, torch.nn.Module) else value))
         elif constants and name not in changing:
             yield literal(value)
@@ -168,7 +177,18 @@ class Top:
         return Recorder(_identity(self._frame, is_top=True), Parameters(self.function, len(self._owner)))
 
     def holds(self) -> list[Any]:
-        return [*self._owner, *cells(self.function).values()]
+        scope = self.function.__globals__
+        found = [*self._owner, *cells(self.function).values(), *map(scope.get, self.function.__code__.co_names)]
+        inner = [[it.func, *it.args, it.keywords] if type(it) is functools.partial else it for it in found]
+        return [it.__self__ if type(it) is types.MethodType else it for it in frames.leaves(inner)]
+
+    @functools.cached_property
+    def record(self) -> Callable[[Sequence[Any], Mapping[str, Any]], None]:
+        try:
+            return self.recorder.record
+        except Exception as error:
+            _report(self.function.__qualname__, error)
+            return lambda args, kwargs: None
 
     def starts(self, frame: Frame) -> bool:
         if frame.f_code is not self.function.__code__:

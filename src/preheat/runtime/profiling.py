@@ -98,6 +98,10 @@ def adopt_recorded() -> Profile:
     return stored()
 
 
+def is_agreed() -> bool:
+    return _state.agreed is not None
+
+
 def agree_on(profile: Profile | None) -> None:
     _state.agreed = profile
 
@@ -149,7 +153,7 @@ def save(explicit: bool) -> None:
         extra = settings.current().write_profile or jobs.torch_setting("pgo_extra_write_key")
         try:
             for shelf in _shelves(cache, extra) if profile.frames else ():
-                _replace_record(state, shelf, profile, share and bool(settings.current().remote))
+                _replace_record(state, shelf, profile, share and cache.remote is not None)
         except (OSError, StoreError) as fault:
             stores.report_fault(fault)
 

@@ -38,6 +38,11 @@ def world_size() -> int:
     return max(1, int(text)) if text.isdecimal() and jobs.rank() is not None else 1
 
 
+def has_peers() -> bool:
+    """Whether a call may hold a collective, which every rank then has to make, in the same order."""
+    return _distributed() is not None and world_size() > 1
+
+
 def own_share(work: Sequence[T]) -> Sequence[T]:
     return work[jobs.rank() or 0 :: world_size()] if world_size() > 1 else work
 

@@ -106,21 +106,21 @@ class Region:
         # A trial has static variants only, and writes them here.
         self.trial_cache: Cache | None = None
         self.variants_served = self.compiled = 0
-        self._stops = False
+        self._stops_at: types.CodeType | None = None
 
     def for_trial(self, cache: Cache) -> Region:
         twin = self._twin()
         twin.trial_cache = cache
         return twin
 
-    def for_compiling(self) -> Region:
-        """A region that raises ``Compiled`` in place of running its first variant."""
+    def for_compiling(self, top: types.CodeType) -> Region:
+        """A region that raises ``Compiled`` in place of running ``top``, or any variant before it."""
         twin = self._twin()
-        twin._stops = True
+        twin._stops_at = top
         return twin
 
     def _twin(self) -> Region:
-        twin = Region(self.arguments, "compile")
+        twin = Region(self.arguments, self.chosen_on_miss)
         twin.room, twin._compiler = self.room, self._compiler
         return twin
 
@@ -183,6 +183,6 @@ class Region:
         if answer.guarded_code is not None:
             _tell_origin(answer.guarded_code.code, visit.frame.f_code)
             self.variants_served += 1
-            if self._stops:
-                raise Compiled
+        if self._stops_at is not None and (answer.guarded_code is not None or visit.frame.f_code is self._stops_at):
+            raise Compiled
         return answer

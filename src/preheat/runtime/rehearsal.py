@@ -1,11 +1,10 @@
-"""Calls a compiled function with made-up sizes, and leaves as little trace of that as it can."""
+"""Calls a compiled function with made-up sizes."""
 
 from __future__ import annotations
 
 import contextlib
-import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from preheat.profile.histogram import Signature
 from preheat.replay import compat, frames
 from preheat.runtime.observers import Top
-from preheat.runtime.region import Region
+from preheat.runtime.region import Compiled, Region
 from preheat.runtime.resizing import resized
 
 
@@ -38,7 +37,7 @@ class Call:
         given = [*self.args, *(self.kwargs[name] for name in sorted(self.kwargs))]
         tensors = sorted({f"{it.dtype} {it.device.type}" for it in frames.leaves(given) if torch.is_tensor(it)})
         flags = [it for it in given if it is None or type(it) is bool]
-        training = [each.training for each in self.top.holds() if isinstance(each, torch.nn.Module)]
+        training = [each.training for each in self.objects() if issubclass(type(each), torch.nn.Module)]
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled())
         return repr((tensors, flags, training, modes))
 
@@ -53,29 +52,14 @@ class Call:
             compat.eval_frame.set_eval_frame(prior)
         return _clock() - started
 
-    @contextlib.contextmanager
-    def state_kept(self) -> Iterator[None]:
-        """Puts back the random generators, and the buffers of the modules at hand: batch norm's statistics."""
-        held = [*self.top.holds(), *self.args, *self.kwargs.values()]
-        modules = [each for each in held if isinstance(each, torch.nn.Module)]
-        buffers = [
-            (module._buffers, name, buffer, buffer.detach().clone())
-            for root in modules
-            for module in root.modules()
-            for name, buffer in module._buffers.items()
-            if type(buffer) is torch.Tensor and buffer.layout is torch.strided and not buffer.is_meta
-        ]
-        python_state = random.getstate()
-        try:
-            with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-                yield
-        finally:
-            random.setstate(python_state)
-            for table, name, buffer, content in buffers:
-                table[name] = buffer
-                if buffer.shape == content.shape and not torch.equal(buffer, content):
-                    with torch.inference_mode():
-                        buffer.data.copy_(content)
+    def compile_only(self, signature: Signature) -> None:
+        """Compiles or loads the first graph of the call, and runs none of it."""
+        with contextlib.suppress(Compiled):
+            self.again(signature, self.region.for_compiling(self.top.function.__code__))
+
+    def objects(self) -> list[Any]:
+        """What the call is given, and what its function belongs to, holds or names."""
+        return list(frames.leaves([self.top.holds(), list(self.args), dict(self.kwargs)]))
 
 
 def _clock() -> float:

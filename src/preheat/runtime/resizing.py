@@ -41,6 +41,10 @@ def _resized_tensor(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
     return fresh
 
 
+def _is_container(value: Any) -> bool:
+    return signatures.container_type(value) is not None or type(value) is set
+
+
 class _Resizer:
     def __init__(self, signature: Signature) -> None:
         self.wanted = dict(signature)
@@ -68,11 +72,16 @@ class _Resizer:
 
     def _copy(self, value: Any, source: str, depth: int) -> Any:
         """The call may change what it is given, as it does a key-value cache."""
-        if not (signatures.container_type(value) or signatures.attributes(value) or type(value) is set):
+        is_data = _is_container(value) or any(
+            _is_container(it.value) or signatures.has_sizes(it.value) or signatures.attributes(it.value)
+            for it in signatures.children(value)
+        )
+        # The end of a copy would release what the original still uses.
+        if not is_data or hasattr(type(value), "__del__"):
             return value
         try:
             fresh = self.made[id(value)] = copy.copy(value)
-        except (TypeError, copy.Error):
+        except Exception:  # An object may refuse in any way. It is then used as it is.
             return value
         for child in signatures.children(value) if fresh is not value else ():
             item = self.of(child.value, child.source(source), depth + 1)

@@ -22,6 +22,7 @@ MAX_DEPTH = 5
 _MAX_INPUTS = 32
 _MAX_VISITS = 192
 _MAX_LAYOUTS = 16
+_MOST_NUMBERS_IN_A_ROW = 8
 _NOT_DATA = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, enum.Enum)
 _PLAIN = (str, int, float, bool)
 
@@ -84,14 +85,16 @@ def container_type(value: Any) -> Any:
     return next((base for base in (tuple, list, dict) if issubclass(type(value), base)), None)
 
 
-def children(value: Any) -> Iterator[Child]:
+def children(value: Any, most: int | None = None) -> Iterator[Child]:
     base = container_type(value)
     if base is dict:
-        yield from (Child(key, item) for key, item in list(dict.items(value)) if type(key) in (str, int))
+        yield from (
+            Child(key, item) for key, item in list(itertools.islice(dict.items(value), most)) if type(key) in (str, int)
+        )
     elif base is not None:
-        yield from itertools.starmap(Child, enumerate(base.__iter__(value)))
+        yield from itertools.starmap(Child, enumerate(itertools.islice(base.__iter__(value), most)))
     else:
-        for name, item in list((attributes(value) or {}).items()):
+        for name, item in list(itertools.islice((attributes(value) or {}).items(), most)):
             if type(name) is str and type(item) not in _PLAIN:
                 yield Child(name, item, is_attribute=True)
 
@@ -116,7 +119,7 @@ class Layout:
         self.values: list[Any] = []
         self._lines = [f"if len(args) != {len(args)} or len(kwargs) != {len(kwargs)}: return"]
         self._reads: list[str] = []
-        self._scope: dict[str, Any] = {"layout": self, "attribute": object.__getattribute__}
+        self._scope: dict[str, Any] = {"layout": self, "attribute": object.__getattribute__, "has_sizes": has_sizes}
         # Breadth first, so that one large argument does not use up the budget.
         waiting = [(parameters.source(i), f"args[{i}]", it, 0, False) for i, it in enumerate(args)]
         waiting += [(parameters.source(name), f"kwargs[{name!r}]", kwargs[name], 0, False) for name in sorted(kwargs)]
@@ -130,16 +133,22 @@ class Layout:
                     self.sources.append((source, is_tensor))
                     self.values.append(value)
                     self._reads.append(f"{name}.shape, {name}.stride()" if is_tensor else name)
-            elif depth < MAX_DEPTH:
-                for child, inner in self._inside(name, value):
+            elif issubclass(type(value), torch.Tensor):
+                self._lines.append(f"if has_sizes({name}): return")
+            elif depth < MAX_DEPTH and len(waiting) < _MAX_VISITS:
+                for child, inner in self._inside(name, value, _MAX_VISITS - len(waiting)):
                     waiting.append(
                         (child.source(source), inner, child.value, depth + 1, in_object or child.is_attribute)
                     )
 
-    def _inside(self, name: str, value: Any) -> Iterator[tuple[Child, str]]:
-        found, base = list(itertools.islice(children(value), _MAX_VISITS)), container_type(value)
-        if base in (list, tuple) and found and type(found[0].value) is str:
+    def _inside(self, name: str, value: Any, room: int) -> Iterator[tuple[Child, str]]:
+        base, first = container_type(value), next(children(value, 1), None)
+        # Texts, or a long row of numbers, are a request's content and not its sizes.
+        kind = type(first.value) if first and base in (list, tuple) else None
+        if kind is str or (kind in _PLAIN and base.__len__(value) > _MOST_NUMBERS_IN_A_ROW):
             return
+        # So may be a key that is no name, and it is not written down.
+        found = (it for it in children(value, room) if _is_name(it.key) or issubclass(type(it.value), torch.Tensor))
         if base is not None:
             self._lines.append(f"if {base.__name__}.__len__({name}) != {base.__len__(value)}: return")
         for child in found:
@@ -180,8 +189,13 @@ class Layout:
         return tuple(sorted(pair for pair in found + self.fixed if isinstance(pair[1], Shape) or _is_usable(pair[1])))
 
 
+def _is_name(key: int | str) -> bool:
+    return 0 <= key < _MAX_VISITS if isinstance(key, int) else key.isidentifier() and len(key) <= 40
+
+
 def _is_usable(number: float) -> bool:
-    return abs(number) < 2**63 if isinstance(number, int) else math.isfinite(number)
+    """A larger integer is no size, and may be an identifier that should not be kept."""
+    return abs(number) < 2**31 if isinstance(number, int) else math.isfinite(number)
 
 
 def signature_of(reading: Reading) -> Signature:

@@ -95,14 +95,15 @@ def _open(wanted: Settings) -> Cache | None:
 def _keys(wanted: Settings) -> tuple[Signer | None, Verifier | None]:
     signer = verifier = None
     try:
-        verifier = Verifier(wanted.trusted_keys) if wanted.trusted_keys else None
-    except SigningError as error:
-        warn_once("untrusted", f"nothing stored is loaded: {error}")
-        verifier = Verifier(())
-    try:
         signer = Signer.load(wanted.signing_key) if wanted.signing_key else None
     except SigningError as error:
         warn_once("signing", f"nothing is signed: {error}")
+    try:
+        # An entry vouches for the stored kernels and graphs that go into it, so a signer loads only what is signed.
+        verifier = Verifier.of([*wanted.trusted_keys, *([signer.public_key] if signer else [])])
+    except SigningError as error:
+        warn_once("untrusted", f"nothing stored is loaded: {error}")
+        verifier = Verifier(())
     return signer, verifier
 
 
@@ -167,6 +168,8 @@ def report_fault(error: Exception) -> None:
         logger.info("a stored record could not be read: %s", error)
     elif isinstance(error, Damaged):
         warn_once("store", f"the store is damaged ({error}); what is affected will be built again")
+    elif isinstance(error, Untrusted) and not settings.current().trusted_keys:
+        logger.info("stored code is built again, to be signed: %s", error)
     elif isinstance(error, Untrusted):
         warn_once("untrusted", f"stored code was not loaded: {error}. Build it with signing_key set")
     elif isinstance(error, NewerFormat):

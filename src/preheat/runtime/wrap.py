@@ -127,7 +127,7 @@ class Context:
                 if top is None:
                     pass
                 elif (session := thread.session) is None:
-                    top.recorder.record(args, kwargs)
+                    top.record(args, kwargs)
                 else:
                     session.arrive(top, region, entry, args, kwargs)
                 set_eval_frame(region)

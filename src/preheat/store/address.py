@@ -13,6 +13,7 @@ from preheat.store.directory import DirectoryStore
 
 REDIS_SCHEMES = ("redis", "rediss")
 CLOUD_SCHEMES = ("s3", "gs", "az")
+_PLAIN_PLACE = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\])?(:\d{1,5})?(/[\w ./~-]*)?")
 # The clients' own timeouts cover a whole transfer.
 _SECONDS_FOR_LARGE_OBJECTS = 120
 
@@ -31,11 +32,12 @@ def folder_of(address: str) -> str | None:
 
 def shown(address: str) -> str:
     """Without user, password and options, however badly they are escaped."""
-    scheme, separator, rest = address.partition("://")
-    if not separator:
-        return address if os.path.isabs(address) else address.rpartition("@")[2].partition("?")[0]
-    secret, _, place = rest.rpartition("@")
-    return f"{scheme}://{'...' if '?' in secret else place.partition('?')[0].partition('#')[0]}"
+    if os.path.isabs(address) and not re.search(r"[:=@?]", address):
+        return address
+    scheme = re.match(r"[A-Za-z0-9]+://|", address)[0]  # type: ignore[index]
+    secret, _, place = address.removeprefix(scheme).rpartition("@")
+    place = re.split(r"[?#]", place)[0]
+    return scheme + (place if "?" not in secret and _PLAIN_PLACE.fullmatch(place) else "...")
 
 
 def open_store(

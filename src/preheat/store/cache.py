@@ -13,6 +13,7 @@ from preheat.entry.records import R, Record
 from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, StoreError, Untrusted
 from preheat.store import activity
 from preheat.store.base import Store, touch
+from preheat.store.memory import Overlay
 from preheat.store.objects import (
     BLOBS,
     MAX_BLOB_BYTES,
@@ -66,6 +67,9 @@ class Cache:
             from preheat.store import tiers
 
             self.store = self._tiers = tiers.Tiers(store, readonly, remote, verifier, written)
+        elif readonly:
+            # What is compiled here can still go into a bundle.
+            self.store = Overlay(store, readonly)
 
     def find(self, kind: type[R], lookup: str) -> Listing[R]:
         """The whole, trusted records under one lookup key. Damaged ones are removed, so that they are met once."""
@@ -131,8 +135,6 @@ class Cache:
         data = records.encode(record)
         key = f"{record.kind}/{lookup}/{of_content(data)}"
         remote = self.remote if share and self.remote is not None and not self.remote.readonly else None
-        if self.readonly and remote is None:
-            return key
         source = self.store if self._tiers is None else self._tiers.at_hand
         held = {blob_key(it): stored for it in record.blobs if (stored := whole_blob(source, it)) is not None}
         new = {blob_key(it): pack_blob(blobs[it]) for it in record.blobs if it in blobs and blob_key(it) not in held}
@@ -156,7 +158,6 @@ class Cache:
             self._tiers.retire(key)
 
     def discard(self, key: str) -> None:
-        if not self.readonly or self._tiers is not None:
-            # On a read-only disk the damage stays, and costs the same miss next time.
-            with contextlib.suppress(OSError, StoreError):
-                self.store.delete(key)
+        # On a read-only disk the damage stays, and costs the same miss next time.
+        with contextlib.suppress(OSError, StoreError):
+            self.store.delete(key)

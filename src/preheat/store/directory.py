@@ -93,15 +93,20 @@ class DirectoryStore:
         self.folder = Path(folder)
         self.root = self.folder / LAYOUT
         self.shared = shared
-        self._trusted = trusted
+        self._trusted = self._has_passed = trusted
         self._check_trust()
 
     def _check_trust(self) -> None:
-        if not self._trusted and (risk := (_open_to_all if self.shared else distrust)(self.folder)):
+        """Asked again until there is a store to judge: someone else may yet be the one who creates it."""
+        if self._has_passed:
+            return
+        exists = self.root.exists()
+        if risk := (_open_to_all if self.shared else distrust)(self.folder):
             raise StoreError(
                 f"{risk}, and a store holds code that preheat runs. "
                 "Make it private, or set trust_dir (PREHEAT_TRUST_DIR=1) if you trust them"
             )
+        self._has_passed = exists
 
     def create(self) -> None:
         if not self.root.is_dir():
@@ -128,13 +133,21 @@ class DirectoryStore:
             self._make(group.parent)
             self._make(group)
 
+    def item(self, key: str) -> Item:
+        info = (self.root / checked(key)).stat()
+        return Item(key, info.st_size, info.st_mtime)
+
     def get(self, key: str) -> bytes | None:
+        self._check_trust()
+        if not self._has_passed:
+            return None
         try:
             return (self.root / checked(key)).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def put(self, key: str, data: bytes) -> None:
+        self._check_trust()
         file = self.root / checked(key)
         # No fsync: whatever a crash tears fails its digest, and is written again.
         temporary = file.with_name(TEMPORARY + os.urandom(8).hex())
@@ -229,8 +242,7 @@ class DirectoryStore:
             for group in _names(self.root / each) if each != LEASES else ():
                 for key in self.list(f"{each}/{group}") if is_key(f"{each}/{group}/x") else ():
                     with contextlib.suppress(FileNotFoundError):
-                        info = (self.root / key).stat()
-                        yield Item(key, info.st_size, info.st_mtime)
+                        yield self.item(key)
 
     def leftovers(self) -> Iterator[Path]:
         """Temporary files: writes in progress, or those of a process that was killed."""

@@ -6,6 +6,7 @@ from __future__ import annotations
 import concurrent.futures.thread  # noqa: F401
 import functools
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ T = TypeVar("T")
 FIRST_REST_SECONDS = 60.0
 LONGEST_REST_SECONDS = 600.0
 _MAX_LIES = 3
+_connecting = threading.RLock()
 # These say that the server is out of order. The others may be about one kind of request, such as writing.
 _OUTAGES = (Cause.REFUSED, Cause.TIMEOUT, Cause.LYING)
 
@@ -90,12 +92,13 @@ class Remote:
         _remotes.add(self)
 
     def store(self) -> Store:
-        """The client is made on the calling thread: an import on another could leave its lock held in a fork."""
+        """A fork waits while the client is made: the child would find the locks of its imports held for ever."""
         if self._store is None:
             if (fault := self.reading.fault) is not None:
                 raise RemoteFault(fault.cause, str(fault))
             try:
-                self._store = self._connect()
+                with _connecting:
+                    self._store = self._connect()
             except Exception as error:
                 raise self._failed(as_fault(error, self.timeout), None) from None
         return self._store
@@ -171,9 +174,10 @@ _remotes: weakref.WeakSet[Remote] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
+    _connecting._at_fork_reinit()  # type: ignore[attr-defined]
     for remote in _remotes:
         remote._start_afresh()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_connecting.acquire, after_in_parent=_connecting.release, after_in_child=_after_fork)

@@ -12,7 +12,7 @@ from __future__ import annotations
 import base64
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ SIGNATURES = "signatures"
 DATA_KINDS = frozenset({"profiles", "trials", "jobs", "quarantine"})
 _HEADER = b"PHS\x01"
 _SIGNATURE_BYTES = 64
-_PUBLIC_KEY = re.compile(r"ed25519:([A-Za-z0-9_-]{43})")
+PUBLIC_KEY = re.compile(r"ed25519:[A-Za-z0-9_-]{43}")
 _MAX_KEY_FILE_BYTES = 2**16
 
 
@@ -134,7 +134,7 @@ def _public_keys(given: str | os.PathLike[str]) -> list[str]:
     keys = list(filter(None, lines))
     if any("PRIVATE KEY" in line for line in keys):
         raise SigningError(f"{source} is a private key; trusted_keys takes the public one")
-    if not keys or not all(map(_PUBLIC_KEY.fullmatch, keys)):
+    if not keys or not all(map(PUBLIC_KEY.fullmatch, keys)):
         raise SigningError(f"{source} is not a public key, which is 'ed25519:' and 43 more characters")
     return keys
 
@@ -149,6 +149,11 @@ class Verifier:
             _ed25519().Ed25519PublicKey.from_public_bytes(base64.urlsafe_b64decode(key.partition(":")[2] + "="))
             for key in self.public_keys
         ]
+
+    @classmethod
+    def of(cls, trusted_keys: Sequence[str]) -> Verifier | None:
+        """None where no signatures are required."""
+        return cls(trusted_keys) if trusted_keys else None
 
     def accepts(self, message: bytes, signature: bytes) -> bool:
         for key in self._keys:

@@ -17,39 +17,12 @@ from preheat.counters import Cause
 from preheat.entry.records import Entry, Graph, Quarantine, Record, Tuning
 from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, StoreError
 from preheat.store.base import Item, Store, is_key
-from preheat.store.memory import MemoryStore
+from preheat.store.memory import Overlay
 from preheat.store.objects import Parcel, blob_key, digest_in, open_blob, open_record, whole_blob
 from preheat.store.remote import Remote
 from preheat.store.signing import Verifier, needs_signature, signature_keys
 
 _WITH_PROGRAMS: dict[str, type[Record]] = {Entry.kind: Entry, Graph.kind: Graph}
-
-
-class Overlay:
-    """The local store, and in front of it what this process holds in memory."""
-
-    def __init__(self, local: Store, readonly: bool) -> None:
-        self.local = local
-        self.readonly = readonly
-        self.memory = MemoryStore()
-
-    def get(self, key: str) -> bytes | None:
-        held = self.memory.get(key)
-        return self.local.get(key) if held is None else held
-
-    def put(self, key: str, data: bytes) -> None:
-        (self.memory if self.readonly else self.local).put(key, data)
-
-    def delete(self, key: str) -> None:
-        self.memory.delete(key)
-        if not self.readonly:
-            self.local.delete(key)
-
-    def list(self, group: str) -> list[str]:
-        return sorted({*self.local.list(group), *self.memory.list(group)})
-
-    def scan(self, kind: str = "") -> Iterator[Item]:
-        return iter({item.key: item for tier in (self.local, self.memory) for item in tier.scan(kind)}.values())
 
 
 class Offer(NamedTuple):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from preheat.entry.digest import of_content
-from preheat.entry.records import Record
+from preheat.entry.records import Quarantine, Record
 from preheat.errors import Damaged, NewerFormat, RemoteFault
 from preheat.store import deadline
 from preheat.store.base import Item, Store, touch
@@ -81,7 +81,9 @@ class _Transfer:
         self._sent: set[str] = set()
         self._signatures = collections.defaultdict(list)
         keys = [item.key for item in source.scan()]
-        self.records = list(filter(is_record, keys))
+        # Marks of quarantine go first: a copy that is cut short must not deliver a wrong program without its mark.
+        marks = [key for key in keys if key.startswith(f"{Quarantine.kind}/")]
+        self.stages = [marks, sorted(set(filter(is_record, keys)).difference(marks))]
         for key in keys:
             if key.startswith(f"{SIGNATURES}/"):
                 self._signatures[key.rpartition("/")[0]].append(key)
@@ -108,7 +110,9 @@ class _Transfer:
         objects |= dict([self._signer.sign_record(key)]) if self._signer and needs_signature(key) else {}
         # The record last: a reader must never see one whose blobs or signature are missing.
         for name, stored in (*objects.items(), (key, data)):
-            if name not in self._there and stored is not None:
+            if stored is not None and (
+                name not in self._there or (name != key and self._destination.get(name) != stored)
+            ):
                 self._destination.put(name, stored)
                 size += len(stored)
         for blob in blobs if size else ():
@@ -145,10 +149,11 @@ def copy(
     counts: collections.Counter[str] = collections.Counter()
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        for done, (outcome, size) in enumerate(pool.map(transfer.record, transfer.records), 1):
+        results = itertools.chain.from_iterable(pool.map(transfer.record, stage) for stage in transfer.stages)
+        for done, (outcome, size) in enumerate(results, 1):
             counts.update({outcome: 1, "copied_bytes": size})
             if progress is not None:
-                progress(done, len(transfer.records))
+                progress(done, sum(map(len, transfer.stages)))
     finally:
         pool.shutdown(cancel_futures=True)
     return Copied(**counts)

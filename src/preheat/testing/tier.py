@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from preheat.bundle.schema import store_kind
 from preheat.store.base import Item
 from preheat.store.memory import MemoryStore
 
@@ -66,10 +67,6 @@ class Fault:
         self.remove()
 
 
-def _kind_of(key: str) -> str:
-    return key.partition("/")[0]
-
-
 class Tier:
     """Stands in for one store. It may be used from any thread."""
 
@@ -105,7 +102,7 @@ class Tier:
         with self._lock:
             counted = set(self._counts)
         lines = [f"{self.name}: {self.counts()}"]
-        for kind in sorted(counted | {_kind_of(item.key) for item in self._store.scan()}):
+        for kind in sorted(counted | {store_kind(item.key) for item in self._store.scan()}):
             lines += [f"  {kind}: {self.counts(kind)}", *(f"    {key}" for key in self.keys(kind))]
         return "\n".join(lines)
 
@@ -150,14 +147,14 @@ class Tier:
 
     def _meet_faults(self, operation: str, key: str, data: bytes | None = None) -> bytes | None:
         with self._lock:
-            claimed = [fault for fault in self._faults if fault._claim(operation, _kind_of(key))]
+            claimed = [fault for fault in self._faults if fault._claim(operation, store_kind(key))]
         for fault in claimed:
             data = fault._effect(data)
         return data
 
     def _count(self, key: str, counts: Counts) -> None:
         with self._lock:
-            self._counts[_kind_of(key)] += counts
+            self._counts[store_kind(key)] += counts
 
     # The store's own interface.
 
