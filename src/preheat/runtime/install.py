@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -76,6 +78,11 @@ def _replace_saving_and_loading() -> None:
 def _patch_torch() -> None:
     _replace_compile()
     _replace_saving_and_loading()
+    # With the program's other imports, so that a first request does not wait for it. compile() reports any failure.
+    with contextlib.suppress(ImportError, AttributeError):
+        if importlib.import_module("preheat.replay.compat").is_tested():
+            importlib.import_module("preheat.runtime.api")
+            importlib.import_module("preheat.runtime.wrap")
 
 
 def install() -> None:
