@@ -221,3 +221,22 @@ def test_no_rank_waits_as_long_as_its_process_group_would(project):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=minute)
         assert ranks.longest_wait() == 20
     """).run(GLOO_SOCKET_IFNAME="lo")
+
+
+def test_split_graph_with_dynamic_sizes_is_replayed(project):
+    project.write("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a, self.b = nn.Linear(8, 512), nn.Linear(512, 512)
+            def forward(self, x): return self.b(self.a(x)).view(len(x), 2, -1)
+        def run(compile):
+            net = Net()
+            model = nn.parallel.DistributedDataParallel(compile(net), bucket_cap_mb=1)
+            for n in (3, 5, 7): model(data(n, 8)).sum().backward()
+            return [weight.grad for weight in net.parameters()]
+    """)
+    assert project.run(GLOO_SOCKET_IFNAME="lo").served == {"compiles": 2}
+    assert project.run(GLOO_SOCKET_IFNAME="lo", compiler=False).served == {"direct_hits": 2}

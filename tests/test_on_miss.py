@@ -119,3 +119,17 @@ def test_check_quarantines_an_entry_that_disagrees(project):
     assert "RIGHT True" in rebuilt.stdout and (rebuilt.served, rebuilt.misses) == ({"compiles": 1}, {"quarantined": 1})
     healed = project.run(VERSION=1, compiler=False)
     assert "RIGHT True" in healed.stdout and healed.served == {"direct_hits": 1}
+
+
+def test_graphs_that_torch_has_no_key_for_are_not_taken_for_each_other(project):
+    project.write("""
+        import random
+        @torch.compiler.allow_in_graph
+        def up(x): return x + 1
+        @torch.compiler.allow_in_graph
+        def down(x): return x - 1
+        def run(compile):
+            random.seed(0)
+            return compile(lambda x: up(x))(data(4)), compile(lambda x: down(x))(data(4))
+    """)
+    assert project.run().served == {"compiles": 2}

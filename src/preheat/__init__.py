@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from preheat import lazy
 from preheat.counters import Stats, stats
 from preheat.errors import CacheMiss, PreheatError, PreheatWarning, SettingsError
 from preheat.settings import configure
@@ -31,26 +31,16 @@ __all__ = [
     "warm_up",
 ]
 
-_LAZY = {
-    "compile": "preheat.runtime.api",
-    "flush": "preheat.runtime.stores",
-    "install": "preheat.runtime.install",
-    "load_ipython_extension": "preheat.runtime.install",
-    "warm_up": "preheat.runtime.ahead",
+_HOMES = {
+    "preheat.runtime.ahead": ("warm_up",),
+    "preheat.runtime.api": ("compile",),
+    "preheat.runtime.install": ("install", "load_ipython_extension"),
+    "preheat.runtime.stores": ("flush",),
+    "preheat.bundle": (),
+    "preheat.fx": (),
+    "preheat.profile": (),
+    "preheat.report": (),
+    "preheat.store": (),
+    "preheat.testing": (),
 }
-
-
-_PACKAGES = ("bundle", "fx", "profile", "report", "store", "testing")
-
-
-def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return importlib.import_module(f"preheat.{name}")
-    if name not in _LAZY:
-        raise AttributeError(f"module 'preheat' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES)

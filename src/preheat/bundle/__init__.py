@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from preheat import lazy
 
 if TYPE_CHECKING:
     from preheat.bundle.errors import BundleError, KindError
@@ -42,14 +43,4 @@ _HOMES = {
     "preheat.runtime.exporting": ("export", "save", "to_bytes"),
     "preheat.runtime.importing": ("inspect", "load"),
 }
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(home), name)
-    raise AttributeError(f"module 'preheat.bundle' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from preheat import lazy
+
 if TYPE_CHECKING:
     from preheat.profile.file import ProfileError, read, write
     from preheat.profile.model import Profile, merge
@@ -13,20 +15,12 @@ if TYPE_CHECKING:
 __all__ = ["Profile", "ProfileError", "current", "exchange", "merge", "plan", "read", "write"]
 
 # A warm start imports this package to record, and needs none of these.
-_LAZY = {
-    "ProfileError": "file",
-    "read": "file",
-    "write": "file",
-    "Profile": "model",
-    "merge": "model",
-    "plan": "planning",
+_HOMES = {
+    "preheat.profile.file": ("ProfileError", "read", "write"),
+    "preheat.profile.model": ("Profile", "merge"),
+    "preheat.profile.planning": ("plan",),
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES)
 
 
 def current() -> Profile:

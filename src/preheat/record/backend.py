@@ -22,7 +22,7 @@ from preheat.entry.digest import ContentDigest, of_content, of_inputs
 from preheat.entry.program import TorchProgram, kernels_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
-from preheat.record import head_start, kernels, program, steering
+from preheat.record import compat, head_start, kernels, program, steering
 from preheat.record.containment import Containment
 from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
 from preheat.record.order import Order
@@ -231,6 +231,7 @@ class _Job:
             torch._functorch.config.patch(_STORABLE if self.facts and self.cache else {}),
             torch._inductor.config.patch(kernels.build_settings()),
             torch_loader.kernels_from(shelf.request),
+            compat.unique_stand_in_keys(),
             steering.tuning_for(self.hints),
             program.watching_assembly() as assembly,
         ):

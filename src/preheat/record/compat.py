@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import random
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +13,9 @@ from torch._dynamo import output_graph
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
 from torch._dynamo.variables import VariableTracker, script_object
+from torch._functorch._aot_autograd import autograd_cache
+
+from preheat.replay.torch_loader import replaced
 
 GET_ATTRIBUTE = "var_getattr" if hasattr(VariableTracker, "var_getattr") else "tp_getattro_impl"
 # How Dynamo traces a process group, among other objects from C++.
@@ -33,6 +38,15 @@ def restore_resume_metadata(code: types.CodeType, original: types.CodeType, stor
     if not is_resume_code(code):
         metadata = ResumeFunctionMetadata(original, cleaned_instructions(original), **stored)
         ContinueExecutionCache.generated_code_metadata[code] = metadata
+
+
+def unique_stand_in_keys() -> contextlib.AbstractContextManager[None]:
+    """For a graph that it has no key for, AOTAutograd makes one up.
+
+    Earlier versions draw it from ``random``, whose state Dynamo restores, and so serve one such graph for the next.
+    """
+    draws = "random" in vars(autograd_cache)
+    return replaced(autograd_cache, "random", random.SystemRandom()) if draws else contextlib.nullcontext()
 
 
 def is_empty_graph(function: Any) -> bool:

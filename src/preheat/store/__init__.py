@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from preheat import lazy
 
 if TYPE_CHECKING:
     from preheat.errors import RemoteFault, SigningError, StoreError
@@ -43,14 +44,4 @@ _HOMES = {
     "preheat.store.signing": ("Signer", "Verifier"),
     "preheat.store.transfer": ("Copied", "copy"),
 }
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(home), name)
-    raise AttributeError(f"module 'preheat.store' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES)

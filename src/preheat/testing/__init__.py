@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from preheat import lazy
 
 if TYPE_CHECKING:
     from preheat.testing.assertions import assert_no_compiles
@@ -13,21 +14,9 @@ if TYPE_CHECKING:
 __all__ = ["Counts", "Fault", "MachineRun", "Sandbox", "Tier", "assert_no_compiles"]
 
 # pytest imports this package for its plugin in every project that has preheat installed.
-_LAZY = {
-    "Counts": "tier",
-    "Fault": "tier",
-    "MachineRun": "sandbox",
-    "Sandbox": "sandbox",
-    "Tier": "tier",
-    "assert_no_compiles": "assertions",
+_HOMES = {
+    "preheat.testing.assertions": ("assert_no_compiles",),
+    "preheat.testing.sandbox": ("MachineRun", "Sandbox"),
+    "preheat.testing.tier": ("Counts", "Fault", "Tier"),
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'preheat.testing' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"preheat.testing.{_LAZY[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES)
