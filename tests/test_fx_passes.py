@@ -259,5 +259,5 @@ def test_pass_s_code_and_captured_values_are_in_the_key(project):
     assert project.run(BY=2, compiler=False).served == {"direct_hits": 1}
     assert project.run(BY=3).misses == {"code": 1}
     edited = project.write(source, version=1).run(BY=2)
-    assert (edited.served, edited.misses) == ({"graph_hits": 1}, {"code": 1})
+    assert (edited.served, edited.misses) == ({"compiles": 1}, {"code": 1})
     assert project.run(BY=2, BACKEND="eager").misses == {"unsupported": 1}

@@ -198,7 +198,7 @@ def test_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('[2, "?"]', '[2, "x"]', """at frames[0].inputs["L['x']"].size[1]: expected "?\""""),
         ('[2, "?"]', "[2]", "expected one stride for each size"),
         ('"calls": 2', '"calls": -2', 'at frames[0].runs["a"].signatures[0].calls: expected `int` >= 1'),
-        ('"calls": 2', '"calls": NaN', "NaN is not a finite number"),
+        ("[2, 4]", "NaN", "signatures[0].inputs: expected `float`"),
         ('"name"', '"nome"', "at frames[0]: object contains unknown field `nome`"),
         ('"frames"', " " * 2000 + '"frames"', "over the limit"),
     ],

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +23,8 @@ MAX_BYTES = 64 * 10**6
 
 _Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Dynamic = Annotated[str, Meta(pattern=r"^\?$")]
+# The bounds rule out NaN and the infinities.
+_Float = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _Time = Annotated[float, Meta(ge=0, lt=1e11)]
 _Stride = Annotated[str, Meta(pattern=r"^(\?|S\d{1,2})$")]
 
@@ -32,7 +34,7 @@ class ProfileError(PreheatError):
 
 
 class _Input(Struct, forbid_unknown_fields=True):
-    value: int | float | _Dynamic | UnsetType | None = UNSET
+    value: int | _Float | _Dynamic | UnsetType | None = UNSET
     size: tuple[_Natural | _Dynamic | None, ...] | _Dynamic | UnsetType | None = UNSET
     stride: tuple[_Natural | _Stride | None, ...] | _Dynamic | UnsetType | None = UNSET
 
@@ -52,7 +54,7 @@ class _Strided(Struct, forbid_unknown_fields=True):
 
 class _Row(Struct, forbid_unknown_fields=True, omit_defaults=True):
     calls: Annotated[int, Meta(ge=1, le=2**63 - 1)]
-    inputs: dict[str, int | float | tuple[_Natural, ...] | _Strided]
+    inputs: dict[str, int | _Float | tuple[_Natural, ...] | _Strided]
     nearby: _Natural = 0
 
 
@@ -165,15 +167,9 @@ def encode(profile: Profile) -> bytes:
     return (_laid_out(msgspec.to_builtins(_File(FORMAT, VERSION, profile.job, profile.tag, frames))) + "\n").encode()
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
-
-
 def decode(data: bytes) -> Profile:
     try:
-        plain = json.loads(data, parse_float=_finite, parse_constant=_finite)
+        plain = json.loads(data)
     except json.JSONDecodeError as error:
         raise ProfileError(f"line {error.lineno}, column {error.colno}: not JSON ({error.msg})") from None
     except UnicodeDecodeError as error:

@@ -138,11 +138,10 @@ class DirectoryStore:
         return Item(key, info.st_size, info.st_mtime)
 
     def get(self, key: str) -> bytes | None:
+        file = self.root / checked(key)
         self._check_trust()
-        if not self._has_passed:
-            return None
         try:
-            return (self.root / checked(key)).read_bytes()
+            return file.read_bytes() if self._has_passed else None
         except (FileNotFoundError, NotADirectoryError):
             return None
 
