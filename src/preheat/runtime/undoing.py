@@ -42,8 +42,9 @@ def undone(objects: Sequence[Any]) -> Iterator[None]:
             undo.callback(numpy.set_state, numpy.get_state())
         for generator in _of_type(objects, torch.Generator):
             undo.callback(generator.set_state, generator.get_state())
-        # Together, since an attribute may say what a buffer holds.
-        for table in (each for module in modules for each in (vars(module), module._buffers)):
+        # Together, since an attribute may say what a buffer holds. A lazy module is set up for good.
+        settled = [module for module in modules if "_initialize_hook" not in vars(module)]
+        for table in (each for module in settled for each in (vars(module), module._buffers)):
             undo.callback(_refill, table, dict(table))
         for tensor in (*buffers, *given):
             if tensor.layout is torch.strided and not tensor.is_meta:
