@@ -61,6 +61,8 @@ def _collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            # Left to itself, the collector might take this as its moment for the older generations too.
+            gc.collect(0)
             gc.enable()
 
 
