@@ -21,6 +21,8 @@ from preheat.errors import Damaged, NewerFormat
 
 MAGIC = b"PHR"
 VERSION = 1
+# Rises with each change to the rules that decide what an entry must check.
+RECORDER = 2
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,6 +46,7 @@ class Entry(Record, frozen=True, kw_only=True):
     code: str
     target: Target
     created: int
+    recorder: int = 1
     options: dict[str, str] = {}
     ambient: dict[str, str] = {}
     inputs: list[str] = []

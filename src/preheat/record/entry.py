@@ -170,6 +170,7 @@ def _assemble(
         code=moment.code,
         target=graph.target if graph else kernels.current_target([]),
         created=int(time.time()),
+        recorder=records.RECORDER,
         options=dict(moment.options),
         ambient={name: value for name, value in moment.ambient.items() if not (portable and name == ambient.THREADS)},
         inputs=_shown_inputs(guards, body.guards),
@@ -228,4 +229,5 @@ def for_abandoned(moment: Moment, trace: Trace, action: Action) -> Assembled:
 def for_untraced(moment: Moment) -> Entry:
     """Dynamo never traces this code, whatever it is called with."""
     name = frames.identify(moment.frame).name
-    return Entry(name=name, action=Action.SKIP, code=moment.code, target=kernels.current_target([]), created=0)
+    target = kernels.current_target([])
+    return Entry(name=name, action=Action.SKIP, code=moment.code, target=target, created=0, recorder=records.RECORDER)

@@ -23,6 +23,10 @@ class Order:
     is_first: bool = False
     # Off when a stored result is in doubt. torch's own caches may hold the same mistake.
     reuse: bool = True
+    # The trace confirms an entry of an older recorder, so Inductor may run with no compiler, on stored kernels.
+    is_confirming: bool = False
+    # Off where on_miss forbids a compile. A graph that needs a new kernel then runs eagerly, and is not stored.
+    may_build: bool = True
     # May put another function in the place of each graph that is built.
     inspect: Callable[[Any], Any] | None = None
     # Held, by a graph's key, while it is compiled and published. Entering it waits for a process that holds it.
