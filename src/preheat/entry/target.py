@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import importlib.util
 import mmap
 import os
@@ -12,6 +13,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -23,6 +25,10 @@ LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 # Flags that a compiler may use unasked under -march=native. The rest describe the host, not its instructions.
 _X86_INSTRUCTIONS = re.compile(r"avx.*|amx.*|apx.*|sse.*|fma4|xop|tbm|adx|gfni|v?pclmulqdq")
 _SYMBOL_VERSION = re.compile(rb"\0((?:GLIBC|GLIBCXX|CXXABI)_\d[\d.]*)(?=\0)")
+_PR_SVE_GET_VL = 51
+
+# What a reader must know of a target to judge it. One that passed over any of these could run code that does not fit.
+KNOWN_REQUIREMENTS = frozenset({"threads", "sve-length", "amx-permission"})
 
 
 class Target(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +40,16 @@ class Target(Struct, frozen=True, omit_defaults=True):
     libraries: tuple[str, ...] = ()
     gpu: str = ""
     label: str = "native"
+    # The only thread count that its kernels are fit for, or 0 if they do not say.
+    threads: int = 0
+    # The length of the SVE vectors that it was built for, or 0.
+    sve_bits: int = 0
+
+
+def requirements(target: Target) -> list[str]:
+    """Returns the names in ``KNOWN_REQUIREMENTS`` that apply to a target."""
+    applies = {"amx-permission": "amx_tile" in target.cpu, "sve-length": target.sve_bits, "threads": target.threads}
+    return [name for name, value in applies.items() if value]
 
 
 @functools.cache
@@ -59,6 +75,31 @@ def cpu_features() -> frozenset[str]:
     if platform.machine() != "x86_64":
         return flags
     return frozenset(flag for flag in flags if flag in _V4 or _X86_INSTRUCTIONS.fullmatch(flag))
+
+
+def _torch() -> Any:
+    """Imports torch late: only a process that is about to run stored code asks what torch knows."""
+    return importlib.import_module("torch")
+
+
+def hidden_features() -> frozenset[str]:
+    """Returns the features of this CPU that Linux leaves out of /proc/cpuinfo."""
+    return frozenset({"amx_fp16"} if _torch().cpu._is_amx_fp16_supported() else ())
+
+
+def obtain_amx() -> bool:
+    """Asks Linux to let this process use AMX, and returns its answer. Without leave, AMX code dies of SIGILL."""
+    return bool(_torch().cpu._init_amx())
+
+
+def sve_bits() -> int:
+    """Returns the length of this thread's SVE vectors, or 0 if it has none."""
+    if "sve" not in cpu_features():
+        return 0
+    import ctypes
+
+    answer: int = ctypes.CDLL(None).prctl(_PR_SVE_GET_VL, 0, 0, 0, 0)
+    return (answer & 0xFFFF) * 8 if answer > 0 else 0
 
 
 def features_for(label: str) -> tuple[str, ...]:
@@ -94,6 +135,24 @@ def has_symbol_version(name: str) -> bool:
     return not libraries
 
 
+def _cpu_shortfall(needs: Target) -> str:
+    missing = set(needs.cpu) - cpu_features()
+    if "amx_fp16" in missing:
+        missing -= hidden_features()
+    if missing:
+        return f"this CPU lacks {', '.join(sorted(missing))} (the `target` setting builds for other CPUs)"
+    if "amx_tile" in needs.cpu and not obtain_amx():
+        return "it was built for AMX, and the operating system does not let this process use AMX"
+    if needs.sve_bits and needs.sve_bits != sve_bits():
+        return f"it was built for SVE vectors of {needs.sve_bits} bits, and here they have {sve_bits()}"
+    if "sve" in needs.cpu and not needs.sve_bits:
+        # An older record has no length. The same flags mean the same kind of core, whose length is taken to be its own.
+        is_full_length = sve_bits() == _torch().cpu.get_capabilities().get("sve_max_length")
+        if set(needs.cpu) != cpu_features() or not is_full_length:
+            return "it was built on another kind of CPU, and does not say for which length of SVE vectors"
+    return ""
+
+
 def shortfalls(needs: Target, torch_build: str, gpu: str = "") -> list[str]:
     """Why code built for ``needs`` cannot run in this process; empty if it can."""
     pairs = [("torch", needs.torch, torch_build), ("Python", needs.python, python_abi())]
@@ -103,8 +162,12 @@ def shortfalls(needs: Target, torch_build: str, gpu: str = "") -> list[str]:
     found = [f"it was built for {what} {built}, and this is {here}" for what, built, here in pairs if built != here]
     if needs.system != system():
         return found
-    if missing := sorted(set(needs.cpu) - cpu_features()):
-        found.append(f"this CPU lacks {', '.join(missing)} (the `target` setting builds for other CPUs)")
+    if shortfall := _cpu_shortfall(needs):
+        found.append(shortfall)
+    if needs.threads and needs.threads != (threads := _torch().get_num_threads()):
+        found.append(
+            f"it has a kernel that is built for a thread count of {needs.threads}, and the count here is {threads}"
+        )
     if missing := [name for name in needs.libraries if not has_symbol_version(name)]:
         found.append(f"the system libraries here are too old: they lack {', '.join(missing)}")
     return found
