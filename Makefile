@@ -2,18 +2,21 @@ PYTHON ?= python3
 # The version to develop on, and the one that `make test-torch` tests.
 BASE_TORCH = 2.13.0
 TORCH ?= 2.16.0
-TESTS ?= tests/test_replay.py tests/test_staleness.py tests/test_properties.py tests/test_warm_start.py
+TESTS ?= tests/test_replay.py tests/test_staleness.py tests/test_properties.py tests/test_hunt.py tests/test_warm_start.py
 
 BIN = .venv/bin
 OTHER = .venv-torch-$(TORCH)
 
-.PHONY: demo test lint benchmark benchmark-all test-torch
+.PHONY: demo test hunt lint benchmark benchmark-all test-torch
 
 demo: .venv/has-demo
 	$(BIN)/python benchmarks/demo.py
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+hunt: .venv/has-dev
+	PYTHONPATH=tests $(BIN)/python -m hunt $(if $(SEED),--seed $(SEED)) $(if $(COUNT),--count $(COUNT))
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
