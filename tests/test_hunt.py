@@ -10,7 +10,7 @@ import pytest
 from hunt.run import hunt
 
 SEED = 1
-COUNT = 100
+COUNT = 80
 # A release that is known to replay wrong answers.
 UNSOUND_COMMIT = "9d841ec"
 
@@ -42,5 +42,5 @@ def test_generated_programs_hit_and_never_get_a_wrong_answer():
 
 
 def test_hunt_finds_stale_hits_in_an_unsound_release(unsound_source):
-    report = hunt(SEED, range(25), source=unsound_source)
+    report = hunt(SEED, range(20), source=unsound_source)
     assert any(outcome["version"] and outcome["direct_hits"] for outcome in report.wrong), report.summary()

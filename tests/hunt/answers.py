@@ -15,11 +15,12 @@ from hunt.catalogue import PRELUDE
 
 _PRELUDE = compile(PRELUDE, "prelude.py", "exec")
 _DEEPEST = 8
+_SHOWN_BY_REPR = ("builtins", "numpy", "torch", "typing", "types", "fractions", "decimal", "itertools", "inspect")
 
 
 @dataclass(frozen=True)
 class Answer:
-    # The result, and then each global as the run left it, which shows side effects.
+    # The result, and each global that the run changed.
     facts: dict[str, str]
     error: Exception | None = None
 
@@ -35,10 +36,14 @@ class _Describer:
         self.module = module
         self.places = {}
 
+    def globals_of(self, module, given):
+        own = {name: it for name, it in vars(module).items() if name not in given and not name.startswith("_")}
+        return {name: self.describe(it, name) for name, it in own.items()}
+
     def describe(self, it, place, depth=0):
         kind = type(it)
         if kind in (int, float, complex, bool, str, bytes, type(None)):
-            return repr(it)
+            return _without_addresses(repr(it))
         if id(it) in self.places:
             return f"<{self.places[id(it)][0]}>"
         if depth > _DEEPEST:
@@ -48,7 +53,7 @@ class _Describer:
             self.places[id(it)] = place, it
         contents = self.contents(it, kind)
         if isinstance(contents, str):
-            return re.sub(r"0x[0-9a-f]+", "0x", contents)
+            return _without_addresses(contents)
         shown = (
             f"{label}{self.describe(item, f'{place}.{number}', depth + 1)}"
             for number, (label, item) in enumerate(contents)
@@ -77,7 +82,8 @@ class _Describer:
         return repr(it) if kind.__module__.partition(".")[0] in _SHOWN_BY_REPR else kind.__name__
 
 
-_SHOWN_BY_REPR = ("builtins", "numpy", "torch", "typing", "types", "fractions", "decimal", "itertools", "inspect")
+def _without_addresses(text):
+    return re.sub(r"0x[0-9a-f]+", "0x", text)
 
 
 def _attributes(owner):
@@ -101,14 +107,15 @@ def _imported(name, source):
         del sys.modules[name], linecache.cache[file]
 
 
-def answer_of(program, version, compiler):
+def answer_of(program, version, compiler, runs=1):
     """Imports the program anew, so that no run sees the side effects of another."""
     try:
         with _imported(program.module, program.source(version)) as (module, given):
-            result = module.run(compiler)
-            own = {name: it for name, it in vars(module).items() if name not in given and not name.startswith("_")}
+            before = _Describer(program.module).globals_of(module, given)
+            *_, result = (module.run(compiler) for _ in range(runs))
             describer = _Describer(program.module)
-            facts = {name: describer.describe(it, name) for name, it in own.items()}
-            return Answer({"result": describer.describe(result, "result")} | facts)
+            after = describer.globals_of(module, given)
+            effects = {name: text for name, text in after.items() if text != before.get(name)}
+            return Answer({"result": describer.describe(result, "result")} | ({} if program.is_untraced else effects))
     except Exception as error:
         return Answer({"result": f"raises {type(error).__name__}"}, error)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from hunt.catalogue import FRAMES, USES, VALUES, WAYS, Edit, Part
 
-MOST_CHANGES = 4
+MOST_CHANGES = 6
 DEPTHS = (0, 0, 1, 1, 1, 1, 2, 2, 2, 3, 4)
 # A part with a graph of its own costs a compile, which is worth ten other programs.
-WEIGHTS = {"graph": 0.3, "common": 3, "any": 0.3}
+WEIGHTS = {"graph": 0.2, "common": 3, "any": 0.3}
 OWN_USE = Part("use", "of_its_own", frozenset(), "")
 # A chain is the value and its holders. The two beside the real one serve changes of identity and of shadowing.
 CHAINS = {"IT": "", "OTHER": "_other", "COPY": "_copy"}
@@ -39,6 +39,11 @@ class Program:
     @property
     def has_own_graph(self):
         return any("graph" in part.traits for part in self.parts)
+
+    @property
+    def is_untraced(self):
+        """The compiler runs such code as often as it likes, so its side effects are no part of the answer."""
+        return "untraced" in self.parts[-1].traits
 
     def change(self, version):
         """Version 0 is the original, and each further one differs from it by one change."""

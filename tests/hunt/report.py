@@ -6,12 +6,13 @@ import textwrap
 
 from hunt.compose import generate
 
+MISSES = ("graph_hits", "compiles", "eager_fallbacks")
 COMMONEST = 8
 LONGEST_ANSWER = 600
 
 
 def _is_direct_hit(outcome):
-    return bool(outcome.get("direct_hits")) and not outcome["eager_fallbacks"]
+    return bool(outcome.get("direct_hits")) and not any(outcome[name] for name in MISSES)
 
 
 def _commonest(title, reasons):
@@ -26,7 +27,7 @@ class Report:
         self.outcomes = outcomes
         self.recorded = [it for it in outcomes if it["step"] == "record"]
         self.unchanged = [it for it in outcomes if it["step"] == "replay" and not it["version"]]
-        self.changed = [it for it in outcomes if it["version"]]
+        self.changed = [it for it in outcomes if it["version"] and "idle" not in it]
         self.usable = [it for it in self.recorded if "set_aside" not in it]
         self.stored = [it for it in self.usable if it.get("declined") == []]
         self.direct_hits = [it for it in self.unchanged if _is_direct_hit(it)]

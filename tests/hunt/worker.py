@@ -22,17 +22,23 @@ import preheat
 from hunt.answers import answer_of
 from hunt.compose import MOST_CHANGES, generate
 
-PROGRAMS_PER_FORK = 250
+PROGRAMS_PER_FORK = 500
+MOST_COMPILED_CHANGES = 2
 SECONDS_UNTIL_HUNG = 600
 
 
-def eager(program, version):
-    return answer_of(program, version, lambda model: model)
+def eager(program, version, runs=1):
+    return answer_of(program, version, lambda model: model, runs)
+
+
+def under_torch(program, version, backend):
+    torch.compiler.reset()
+    return answer_of(program, version, functools.partial(torch.compile, backend=backend))
 
 
 def fresh_trace(program, version):
-    torch.compiler.reset()
-    return answer_of(program, version, functools.partial(torch.compile, backend="eager"))
+    # Under Inductor, untraced code runs on fake tensors only. Of the quick back ends, aot_eager does the same.
+    return under_torch(program, version, "aot_eager" if program.is_untraced else "eager")
 
 
 def under_preheat(program, version, on_miss):
@@ -53,45 +59,52 @@ def take_journal():
     return events
 
 
-def judged(program, version, answer):
-    """Compares an answer with the oracle's."""
+def judged(program, version, answer, plain):
+    """Compares an answer with a fresh trace's. One that plain Python gives too is right, which saves most traces."""
+    if not answer.differences(plain):
+        return {}
+    if program.is_untraced and any(plain.differences(eager(program, version, runs)) for runs in (2, 3)):
+        return {"set_aside": "its untraced code depends on how often it is run"}
     expected = fresh_trace(program, version)
-    if expected.error and type(expected.error) is not type(eager(program, version).error):
+    if expected.error and type(expected.error) is not type(plain.error):
         return {"set_aside": "Dynamo fails on it"}
     if not (differences := answer.differences(expected)):
         return {}
     if expected.differences(fresh_trace(program, version)):
         return {"set_aside": "two fresh traces disagree"}
+    is_torch_s_error = isinstance(answer.error, torch._dynamo.exc.TorchDynamoException)
+    if is_torch_s_error and not answer.differences(under_torch(program, version, "inductor")):
+        return {"set_aside": "Inductor fails on it"}
     name = differences[0]
     got = "".join(traceback.format_exception(answer.error, limit=-2)) if answer.error else answer.facts.get(name)
     return {"wrong": {"what": name, "preheat": got, "fresh": expected.facts.get(name)}}
 
 
 def record(program, version):
-    if eager(program, version).error:
+    plain = eager(program, version)
+    if plain.error:
         return {"set_aside": "it raises in plain Python"}
     answer, counters = under_preheat(program, version, "compile")
     declined = [event["unstored"] for event in take_journal() if event.get("unstored")]
-    # A graph that is not the shared one may have come from the store or from torch's caches, and be stale.
-    verdict = judged(program, version, answer) if answer.error or program.has_own_graph else {}
-    return {"declined": declined, "raised": bool(answer.error), **counters, **verdict}
+    # Even a first trace can be wrong, if its graph or its resume code comes from a cache.
+    return {"declined": declined, **counters, **judged(program, version, answer, plain)}
 
 
 def replay(program, version):
     plain = eager(program, version)
-    is_altered = bool(version) and plain.facts["result"] != eager(program, 0).facts["result"]
+    is_altered = bool(version and plain.differences(eager(program, 0)))
+    if version > 1 and not is_altered:
+        # A stale hit would give the right answer. The first change is run regardless, since a hit may also raise.
+        return {"idle": True}
     # Leaving a miss to eager saves a trace. Only a graph of the program's own is worth looking up after one.
-    on_miss = "compile" if program.has_own_graph and is_altered else "eager"
+    on_miss = "compile" if program.has_own_graph and is_altered and version <= MOST_COMPILED_CHANGES else "eager"
     answer, counters = under_preheat(program, version, on_miss)
     missed = [text for event in take_journal() for text in event.get("differences", [])]
-    outcome = {"altered": is_altered, "missed": missed, **counters}
-    if counters["eager_fallbacks"]:
-        if not answer.differences(plain):
-            return outcome
+    if counters["eager_fallbacks"] and answer.differences(plain):
         # Part was replayed and part ran eagerly, and such a mixture need not agree with either eager or a trace.
         answer, _ = under_preheat(program, version, "compile")
         take_journal()
-    return outcome | judged(program, version, answer)
+    return {"altered": is_altered, "missed": missed, **counters, **judged(program, version, answer, plain)}
 
 
 def status_of_fork(work):
@@ -131,9 +144,9 @@ def run_all(step, programs, version, results):
                 write(crashed, {"wrong": {"what": "exit status", "preheat": str(status), "fresh": "0"}})
 
 
-def warm_up(is_recording):
+def warm_up():
     """Does once, and without preheat, what every fork would otherwise do for itself."""
-    torch.compile(lambda x: x + 1, backend="inductor" if is_recording else "eager")(torch.arange(4.0))
+    torch.compile(lambda x: x + 1)(torch.arange(4.0))
     torch.compiler.reset()
     gc.collect()
     gc.freeze()
@@ -142,9 +155,11 @@ def warm_up(is_recording):
 def main(job):
     warnings.simplefilter("ignore")
     logging.getLogger("torch").setLevel(logging.ERROR)
+    # Dynamo times each new set of guards for its logs, which takes longer than tracing one of these programs.
+    torch._dynamo.guards.profile_guard_manager = lambda *arguments: 0.0
     programs = [generate(job["seed"], index) for index in job["indices"]]
     results = Path(job["results"])
-    warm_up(job["step"] == "record")
+    warm_up()
     if job["step"] == "record":
         run_all(record, programs, 0, results)
     else:
