@@ -22,7 +22,8 @@ from preheat.entry.digest import ContentDigest, of_content, of_inputs
 from preheat.entry.program import TorchProgram, kernels_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
-from preheat.record import compat, head_start, kernels, program, steering
+from preheat.record import assumptions, compat, head_start, kernels, program, recipes, steering, vectors
+from preheat.record.assumptions import Assumptions
 from preheat.record.containment import Containment
 from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
 from preheat.record.order import Order
@@ -88,7 +89,10 @@ class _Job:
         self.shape_env = self.context.fake_mode.shape_env
         self.hints = builder.order.steering.symbol_hints(self.shape_env.tracked_fakes or ())
         self.facts: GraphFacts | None = None
-        self.tag = self.key = ""
+        self.on_cpu = all(each.device.type == "cpu" for each in self.inputs if isinstance(each, torch.Tensor))
+        self.guards_before = len(self.shape_env.guards)
+        # ``portable_key`` is the key that a build for a portable target gives this graph.
+        self.tag = self.key = self.portable_key = ""
         with builder.containment.step(), torch._C.DisableTorchFunction():
             self._identify()
 
@@ -111,6 +115,13 @@ class _Job:
             pairs = zip(self.inputs, self.sources, strict=True)
             inputs = [input_facts(value, sizes.get(source), moment.prints) for value, source in pairs]
             self.key = of_inputs(self.tag, inputs, self._known_about_sizes())
+            state.pop(ambient.THREADS, None)
+            portable_tag = of_inputs(facts.digest, sorted(state.items()), sorted(moment.options.items()), layout)
+            self.portable_key = of_inputs(portable_tag, inputs, self._known_about_sizes())
+
+    def _keys(self) -> list[str]:
+        """Returns the keys to look under. A portable entry also serves a process that has no `target` setting."""
+        return list(dict.fromkeys([self.key, self.portable_key] if self.builder.order.is_confirming else [self.key]))
 
     def _built(self, call: Any, outcome: Outcome, record: Graph | None = None) -> Built:
         return Built(call, outcome, self.sources, list(self.lifted.values()), self.facts, record)
@@ -131,7 +142,8 @@ class _Job:
             builder.waited += time.perf_counter() - started
             if cache is not None and is_shared:
                 with builder.containment.step(fatal=False):
-                    cache.fetch(Graph, self.key)
+                    for key in self._keys():
+                        cache.fetch(Graph, key)
             built = self.stored() or self.compiled(compile)
             with builder.containment.step():
                 for key, record in self.records if cache else ():
@@ -144,17 +156,20 @@ class _Job:
         return min(math.prod(max(1, size or 1) for size in sizes), 2**62)
 
     def _is_well_tuned(self, record: Graph) -> bool:
-        if not (self.hints and record.tuned_for):
+        if not (self.hints and record.tuned_for and self.builder.order.may_build):
             return True
         smaller, larger = sorted((record.tuned_for, self._tuned_for()))
         return larger < _WORTH_TUNING_AGAIN * smaller or larger < _LEAST_WORK_TO_TUNE or not kernels.has_compiler()
 
     def stored(self) -> Built | None:
+        return next(filter(None, map(self._stored_under, self._keys())), None)
+
+    def _stored_under(self, key: str) -> Built | None:
         cache = self.cache
-        if not (self.key and cache and self.builder.order.reuse):
+        if not (key and cache and self.builder.order.reuse):
             return None
         with self.builder.containment.step(fatal=False):
-            listing = cache.find(Graph, self.key)
+            listing = cache.find(Graph, key)
             self.builder.faults += listing.faults
             for name, record in listing.records.items():
                 if (
@@ -163,6 +178,8 @@ class _Job:
                     and not lookup.is_quarantined(cache, record.program)
                 ):
                     try:
+                        if assumptions.are_unrecorded(record.target, map(cache.blob, record.blobs)):
+                            continue
                         call = programs.load(cache, record.program, list(self.lifted.values()))
                     except StoreError as fault:
                         self.builder.faults.append(fault)
@@ -188,25 +205,59 @@ class _Job:
         return not mutated or helpers.apart([self.inputs[i] for i in mutated], others)
 
     def compiled(self, compile: Compile) -> Built:
-        on_cpu = all(each.device.type == "cpu" for each in self.inputs if isinstance(each, torch.Tensor))
+        order = self.builder.order
         # With symbolic floats, AOTAutograd may yet ask Dynamo for another trace, whose graph may be stored.
         may_restart = any(symbol_is_type(each, SymT.FLOAT) for each in self.shape_env.var_to_range)
         try:
-            if not on_cpu or may_restart or kernels.has_compiler():
-                with self.builder.containment.step(fatal=False):
-                    head_start.begin()
-                return self._compile_and_capture(compile)
+            if (order.is_confirming or not order.may_build) and (built := self._from_stored_kernels(compile)):
+                return built
+            if order.may_build and (not self.on_cpu or may_restart or kernels.has_compiler()):
+                return self._compile_and_capture(compile, may_use_torch_caches=self._prepare_compiler())
         except Exception as error:
             if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
                 pass
-            elif any("bw_compile" in frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)):
+            elif not any("bw_compile" in frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)):
+                raise
+            elif order.may_build:
                 # torch compiles a backward only when it is needed, and this one may never be.
                 self.builder.containment.refuse("its backward does not compile")
                 with self._torch_caches(use=False):
                     return self._built(compile(self.graph, self.arguments), Outcome.COMPILE)
-            else:
-                raise
         return self._built(self.graph.forward, Outcome.EAGER_FALLBACK)
+
+    def _prepare_compiler(self) -> bool:
+        """Has the vector probe run. Returns whether torch's caches are safe for this graph.
+
+        Their keys hold neither the instruction set nor, for a portable target, the thread count.
+        """
+        portable = kernels.build_settings()
+        with self.builder.containment.step(fatal=False):
+            head_start.begin()
+            with torch._inductor.config.patch(portable):
+                passed = not (self.on_cpu and kernels.has_compiler()) or vectors.probe()
+            return passed and not portable
+        return False
+
+    def _from_stored_kernels(self, compile: Compile) -> Built | None:
+        """Runs Inductor with no compiler. Returns None if the graph needs a kernel that the store lacks."""
+        builder = self.builder
+        if not (self.on_cpu and self.cache and builder.order.reuse):
+            return None
+        found = []
+        with builder.containment.step(fatal=False):
+            # Each guess costs a run of Inductor, which is worth it only if the other way is to run eagerly.
+            can_build = builder.order.may_build and kernels.has_compiler()
+            found = recipes.of_frame(builder.moment, self.cache, guess_threads=not can_build)
+        for attempt in map(recipes.Attempt, found or [recipes.of_this_machine()]):
+            try:
+                built = self._compile_and_capture(compile, may_use_torch_caches=False, attempt=attempt)
+            except Exception:
+                if not attempt.needed_compiler:
+                    raise
+            else:
+                recipes.note_success(attempt.recipe)
+                return built
+        return None
 
     def _torch_caches(self, use: bool) -> contextlib.ExitStack:
         """torch's caches know nothing of what the tag holds, and would serve a stale graph."""
@@ -220,35 +271,44 @@ class _Job:
             stack.enter_context(torch._functorch.config.patch(off))
         return stack
 
-    def _compile_and_capture(self, compile: Compile) -> Built:
+    def _compile_and_capture(
+        self, compile: Compile, may_use_torch_caches: bool, attempt: recipes.Attempt | None = None
+    ) -> Built:
         builder = self.builder
-        shelf = kernels.KernelShelf(self.cache, builder.faults)
-        guards_before = len(self.shape_env.guards)
+        shelf = kernels.KernelShelf(self.cache, builder.faults, attempt)
         builder.order.steering.had_effect |= bool(self.hints)
         started = time.perf_counter()
         with (
-            self._torch_caches(use=self.facts is not None and builder.order.reuse),
+            self._torch_caches(use=self.facts is not None and builder.order.reuse and may_use_torch_caches),
             torch._functorch.config.patch(_STORABLE if self.facts and self.cache else {}),
-            torch._inductor.config.patch(kernels.build_settings()),
+            torch._inductor.config.patch(kernels.build_settings(attempt.recipe.label if attempt else "")),
+            attempt.applied() if attempt else contextlib.nullcontext(),
+            assumptions.watching(probes=attempt is None and kernels.has_compiler()) as assumed,
             torch_loader.kernels_from(shelf.request),
             compat.unique_stand_in_keys(),
             steering.tuning_for(self.hints),
             program.watching_assembly() as assembly,
         ):
             call = compile(self.graph, self.arguments)
-        built = self._built(call, Outcome.COMPILE)
+        # An autotuner passes over the choices that it cannot build, and a template is fit only for its own count.
+        if attempt and (attempt.needed_compiler or (attempt.recipe.threads and assumed.thread_count)):
+            attempt.refuse_compiler()
+        is_hit = attempt or (builder.order.is_confirming and self.on_cpu and not shelf.built)
+        built = self._built(call, Outcome.GRAPH_HIT if is_hit else Outcome.COMPILE)
         builder.kernels_built += len(shelf.built)
-        if self.cache is not None:
+        if assumed.failed_probe:
+            builder.containment.refuse(assumed.failed_probe)
+        elif self.cache is not None:
             with builder.containment.step(fatal=False):
                 self.records += shelf.records()
             if self.facts is not None:
                 with builder.containment.step(), torch._C.DisableTorchFunction():
-                    self._capture(built, assembly, shelf, guards_before, time.perf_counter() - started)
+                    self._capture(built, assembly, shelf, assumed, time.perf_counter() - started)
             builder.blobs |= shelf.blobs
         return built
 
     def _capture(
-        self, built: Built, assembly: program.Assembly, shelf: kernels.KernelShelf, guards_before: int, seconds: float
+        self, built: Built, assembly: program.Assembly, shelf: kernels.KernelShelf, assumed: Assumptions, seconds: float
     ) -> None:
         builder, cache = self.builder, self.cache
         assert cache is not None and self.facts is not None
@@ -265,11 +325,11 @@ class _Job:
             raise NotReplayable("--check has quarantined this very graph")
         binaries = sorted(kernels_of(captured))
         builder.blobs[digest] = data
-        shape_guards = self._shape_guards(guards_before)
+        shape_guards = self._shape_guards(self.guards_before)
         on_gpu = bool(self.facts.devices - {"cpu", "meta"})
         built.record = Graph(
             blobs=[digest, *binaries],
-            target=kernels.current_target([shelf.blobs[it] for it in binaries], on_gpu),
+            target=shelf.target_of(binaries, on_gpu, assumed.thread_count),
             program=digest,
             shape_guards=shape_guards or "",
             mutated_inputs=mutated,

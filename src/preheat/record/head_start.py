@@ -7,57 +7,82 @@ are asked for, and both steps run beside the tracing.
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import contextvars
 import functools
 import os
+import shlex
+import signal
+import subprocess
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor import codecache, config, cpu_vec_isa
+from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 
 from preheat.entry import target
 from preheat.notices import logger
-from preheat.record import kernels
+from preheat.record import kernels, vectors
+from preheat.replay.torch_loader import replaced
+
+_SECONDS_TO_STOP = 2
 
 
-class _TriedOnDemand(Sequence[Any]):
-    """The instruction sets that work, best first."""
+class _HeaderThread(threading.Thread):
+    """Probes and precompiles. It may be stopped at any time, since each file gets its name only once it is whole."""
 
     def __init__(self) -> None:
-        features = set(cpu_vec_isa.x86_isa_checker())
-        self._untried = [isa for isa in cpu_vec_isa.supported_vec_isa_list if features.issuperset(str(isa).split())]
-        self._working: list[Any] = []
-        self._renew_lock()
-        os.register_at_fork(after_in_child=self._renew_lock)
+        super().__init__(name="preheat-header", daemon=True)
+        self._settings = contextvars.copy_context()
+        self._owner = os.getpid()
+        self._starting = threading.Lock()
+        self._is_stopping = False
+        self._compiler: subprocess.Popen[bytes] | None = None
 
-    def _renew_lock(self) -> None:
-        self._lock = threading.Lock()
+    def run(self) -> None:
+        plain = cpp_builder.CppBuilder.build
 
-    def _first(self, count: float) -> list[Any]:
-        with self._lock:
-            while self._untried and len(self._working) < count:
-                self._working += filter(None, self._untried[:1])
-                del self._untried[0]
-        return self._working
+        def build(builder: Any) -> None:
+            (self._build if threading.current_thread() is self else plain)(builder)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._first(index + 1 if isinstance(index, int) and index >= 0 else float("inf"))[index]
+        try:
+            with replaced(cpp_builder.CppBuilder, "build", build):
+                # This builds the header, and leaves the source itself to a call that is never made.
+                self._settings.run(codecache.CppPythonBindingsCodeCache.load_async, "", "cpu")
+        except Exception:  # The compile that needs the header meets the same error, and raises it.
+            logger.debug("the header was not precompiled ahead", exc_info=True)
 
-    def __bool__(self) -> bool:
-        return bool(self._first(1))
+    def _build(self, builder: Any) -> None:
+        whole = builder.get_target_file_path()
+        partial = f"{whole}.{self._owner}.partial"
+        command = [partial if word == whole else word for word in shlex.split(builder.get_command_line())]
+        quiet = subprocess.DEVNULL
+        try:
+            with self._starting:
+                if self._is_stopping:
+                    raise InterruptedError("the process is ending")
+                # In a group of its own it is out of reach of a Ctrl-C, after which a notebook goes on.
+                self._compiler = subprocess.Popen(
+                    command, stdin=quiet, stdout=quiet, stderr=quiet, env=dict(os.environ), process_group=0
+                )
+            if status := self._compiler.wait():
+                raise subprocess.CalledProcessError(status, command)
+            if partial in command:
+                os.replace(partial, whole)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
 
-    def __len__(self) -> int:
-        return len(self._first(float("inf")))
-
-
-def _precompile_header() -> None:
-    try:
-        # This builds the header, and leaves the source itself to a call that is never made.
-        codecache.CppPythonBindingsCodeCache.load_async("", "cpu")
-    except Exception:  # The compile that needs the header meets the same error, and raises it.
-        logger.debug("the header was not precompiled ahead", exc_info=True)
+    def stop(self) -> None:
+        """Ends the compiler, and gives the thread a moment to remove its files. A fork has neither."""
+        if os.getpid() != self._owner:
+            return
+        with self._starting, contextlib.suppress(OSError):
+            self._is_stopping = True
+            if self._compiler is not None and self._compiler.returncode is None:
+                os.killpg(self._compiler.pid, signal.SIGTERM)
+        self.join(_SECONDS_TO_STOP)
 
 
 @functools.cache
@@ -66,10 +91,11 @@ def begin() -> None:
     has_begun = cpu_vec_isa.valid_vec_isa_list.cache_info().currsize
     if has_begun or target.system() != "linux-x86_64" or torch.cuda.is_initialized() or not kernels.has_compiler():
         return
-    working = _TriedOnDemand()
-    cpu_vec_isa.valid_vec_isa_list = functools.cache(lambda: working)
+    cpu_vec_isa.valid_vec_isa_list = functools.cache(vectors.TriedOnDemand)
+    # Made here, so that both threads wait for one probe.
+    cpu_vec_isa.valid_vec_isa_list()
     if len(os.sched_getaffinity(0)) > 1 and config.compile_threads != 1:
         with config.patch(kernels.build_settings()):
-            settings = contextvars.copy_context()
-        # Not a daemon: a header that is cut short would stay in torch's cache.
-        threading.Thread(target=settings.run, args=(_precompile_header,), name="preheat-header").start()
+            thread = _HeaderThread()
+        thread.start()
+        atexit.register(thread.stop)

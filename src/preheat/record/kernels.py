@@ -21,6 +21,7 @@ from preheat.entry.digest import ContentDigest, of_content, of_inputs
 from preheat.entry.records import Kernel
 from preheat.entry.target import Target
 from preheat.errors import NotReplayable, StoreError
+from preheat.record.recipes import Attempt
 from preheat.replay import compat, kernels, lookup
 from preheat.store import activity
 from preheat.store.cache import Cache
@@ -29,6 +30,8 @@ _VECTOR_BITS = {"x86-64-v2": 1, "x86-64-v3": 256, "x86-64-v4": 512}
 
 # Inductor keeps the modules that it has loaded, so a graph may use a kernel that an earlier one asked for.
 _by_source: dict[str, kernels.Kernel] = {}
+# The CPU flags that each kernel from a store requires.
+_cpu_needs: dict[ContentDigest, tuple[str, ...]] = {}
 
 
 def has_compiler() -> bool:
@@ -39,9 +42,12 @@ def has_compiler() -> bool:
     return True
 
 
-def build_settings() -> dict[str, Any]:
-    """Inductor's settings for the configured target. Code for other machines must not assume our thread count."""
-    label = settings.current().target
+def build_settings(label: str = "") -> dict[str, Any]:
+    """Returns Inductor's settings for a target, by default the configured one.
+
+    Code for other machines must not assume our thread count.
+    """
+    label = label or settings.current().target
     if label == "native":
         return {}
     return {"cpp.march": label, "cpp.simdlen": _VECTOR_BITS[label], "cpp.dynamic_threads": True}
@@ -54,15 +60,35 @@ def _vector_features() -> set[str]:
     return {flag for flag in target.cpu_features() if flag.replace("_", "") in plain}
 
 
-def current_target(binaries: list[bytes], on_gpu: bool = False) -> Target:
-    label = settings.current().target
-    cpu = set(target.features_for(label)) if binaries else set()
-    if binaries and label != "native":
-        with config.patch(build_settings()):
+def _features_built_for(label: str) -> set[str]:
+    cpu = set(target.features_for(label))
+    if label != "native":
+        with config.patch(build_settings(label)):
             cpu |= _vector_features()
-    libraries = target.symbol_versions(binaries)
-    gpu = compat.gpu() if on_gpu else ""
-    return Target(compat.torch_build(), target.python_abi(), target.system(), tuple(sorted(cpu)), libraries, gpu, label)
+    if "amx_tile" not in cpu:
+        return cpu
+    # Without the system's leave Inductor uses no AMX, and the code must not demand what its own machine refuses.
+    return cpu | target.hidden_features() if target.obtain_amx() else {it for it in cpu if not it.startswith("amx")}
+
+
+def _target(label: str, cpu: set[str], binaries: list[bytes], on_gpu: bool, fixed_threads: bool) -> Target:
+    return Target(
+        torch=compat.torch_build(),
+        python=target.python_abi(),
+        system=target.system(),
+        cpu=tuple(sorted(cpu)),
+        libraries=target.symbol_versions(binaries),
+        gpu=compat.gpu() if on_gpu else "",
+        label=label,
+        threads=torch.get_num_threads() if fixed_threads else 0,
+        sve_bits=target.sve_bits() if "sve" in cpu else 0,
+    )
+
+
+def current_target(binaries: list[bytes], on_gpu: bool = False, fixed_threads: bool = False) -> Target:
+    """Returns what code that is built here and now requires."""
+    label = settings.current().target
+    return _target(label, _features_built_for(label) if binaries else set(), binaries, on_gpu, fixed_threads)
 
 
 def _without_folders(binary: bytes) -> bytes:
@@ -78,21 +104,28 @@ def _without_folders(binary: bytes) -> bytes:
 
 
 class KernelShelf:
-    """Stands between Inductor and the compiler for one graph."""
+    """Stands between Inductor and the compiler for one graph. In an ``attempt``, it builds nothing."""
 
-    def __init__(self, cache: Cache | None, faults: list[StoreError]) -> None:
+    def __init__(self, cache: Cache | None, faults: list[StoreError], attempt: Attempt | None = None) -> None:
         self.cache = cache
         self.faults = faults
+        self.attempt = attempt
+        self._configured_threads = config.cpp.threads
         self.blobs: dict[ContentDigest, bytes] = {}
         self.built: dict[str, kernels.Kernel] = {}
 
     def request(self, source: str, build: Callable[[], Callable[[], kernels.Kernel]]) -> Callable[[], kernels.Kernel]:
         flags = {name: repr(value) for name, value in config.get_config_copy().items() if name.startswith("cpp.")}
         flags.pop("cpp.cxx")
+        if self.attempt and self.attempt.recipe.threads:
+            # The builder had that count by its cores, not by this setting.
+            flags["cpp.threads"] = repr(self._configured_threads)
         key = of_inputs(source, flags, str(cpu_vec_isa.pick_vec_isa()))
         if (stored := self._stored(key)) is not None:
             _by_source[source] = stored
             return lambda: stored
+        if self.attempt:
+            self.attempt.refuse_compiler()
         pending = build()
 
         def finish() -> kernels.Kernel:
@@ -113,6 +146,7 @@ class KernelShelf:
                 try:
                     if not lookup.shortfalls(record.target):
                         self.blobs[record.blobs[0]] = self.cache.blob(record.blobs[0])
+                        _cpu_needs[record.blobs[0]] = record.target.cpu
                         activity.note(name)
                         return kernels.load(record.blobs[0], self.blobs.__getitem__)
                 except StoreError as fault:
@@ -136,6 +170,15 @@ class KernelShelf:
         if source not in _by_source:
             raise NotReplayable("one of its kernels was loaded by torch.compile before preheat saw it")
         return self.digest(_by_source[source])
+
+    def target_of(self, digests: list[ContentDigest], on_gpu: bool, fixed_threads: bool) -> Target:
+        """Returns what a graph with these kernels requires."""
+        binaries = [self.blobs[it] for it in digests]
+        if self.attempt is None:
+            return current_target(binaries, on_gpu, fixed_threads)
+        # A kernel that Inductor had loaded already, and that came from no store, was built for this machine.
+        cpu = {flag for it in digests for flag in _cpu_needs.get(it) or _features_built_for("native")}
+        return _target(self.attempt.recipe.label, cpu, binaries, on_gpu, fixed_threads)
 
     def records(self) -> list[tuple[str, Kernel]]:
         digests = {key: self.digest(kernel) for key, kernel in self.built.items()}
