@@ -102,7 +102,7 @@ def test_probe_that_was_cut_short_on_disk_is_built_again(project):
         cpu_vec_isa.VecISA._probe_load = cut_short
         vectors._forget_probes()
         head_start.begin()
-        assert vectors.failure() and vectors.probe()
+        assert vectors.failure() and vectors.probe() and not vectors.failure()
     """).run(TORCHINDUCTOR_CACHE_DIR=project.root / "torch")
 
 

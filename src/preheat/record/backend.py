@@ -6,6 +6,7 @@ import contextlib
 import math
 import time
 import traceback
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -212,7 +213,7 @@ class _Job:
             if (order.is_confirming or not order.may_build) and (built := self._from_stored_kernels(compile)):
                 return built
             if order.may_build and (not self.on_cpu or may_restart or kernels.has_compiler()):
-                return self._compile_and_capture(compile, may_use_torch_caches=self._prepare_compiler())
+                return self._compile_and_capture(compile, self._prepare_compiler())
         except Exception as error:
             if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
                 pass
@@ -225,18 +226,15 @@ class _Job:
                     return self._built(compile(self.graph, self.arguments), Outcome.COMPILE)
         return self._built(self.graph.forward, Outcome.EAGER_FALLBACK)
 
-    def _prepare_compiler(self) -> bool:
-        """Has the vector probe run. Returns whether torch's caches are safe for this graph.
-
-        Their keys hold neither the instruction set nor, for a portable target, the thread count.
-        """
+    def _prepare_compiler(self) -> str:
+        """Has the vector probe run, and returns what the code will assume that the keys of torch's caches lack."""
         portable = kernels.build_settings()
         with self.builder.containment.step(fatal=False):
             head_start.begin()
             with torch._inductor.config.patch(portable):
-                passed = not (self.on_cpu and kernels.has_compiler()) or vectors.probe()
-            return passed and not portable
-        return False
+                picked = vectors.probe() if self.on_cpu and kernels.has_compiler() else ""
+            return f"{picked}-{torch.get_num_threads()}-"
+        return uuid.uuid4().hex
 
     def _from_stored_kernels(self, compile: Compile) -> Built | None:
         """Runs Inductor with no compiler. Returns None if the graph needs a kernel that the store lacks."""
@@ -250,7 +248,8 @@ class _Job:
             found = recipes.of_frame(builder.moment, self.cache, guess_threads=not can_build)
         for attempt in map(recipes.Attempt, found or [recipes.of_this_machine()]):
             try:
-                built = self._compile_and_capture(compile, may_use_torch_caches=False, attempt=attempt)
+                # What a failed attempt leaves in torch's caches must never be found again.
+                built = self._compile_and_capture(compile, uuid.uuid4().hex, attempt)
             except Exception:
                 if not attempt.needed_compiler:
                     raise
@@ -271,15 +270,15 @@ class _Job:
             stack.enter_context(torch._functorch.config.patch(off))
         return stack
 
-    def _compile_and_capture(
-        self, compile: Compile, may_use_torch_caches: bool, attempt: recipes.Attempt | None = None
-    ) -> Built:
+    def _compile_and_capture(self, compile: Compile, salt: str, attempt: recipes.Attempt | None = None) -> Built:
+        """Runs Inductor. ``salt`` joins the keys of torch's caches, without which torch cannot serialise a graph."""
         builder = self.builder
         shelf = kernels.KernelShelf(self.cache, builder.faults, attempt)
         builder.order.steering.had_effect |= bool(self.hints)
         started = time.perf_counter()
         with (
-            self._torch_caches(use=self.facts is not None and builder.order.reuse and may_use_torch_caches),
+            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}{salt}"),
+            self._torch_caches(use=self.facts is not None and builder.order.reuse),
             torch._functorch.config.patch(_STORABLE if self.facts and self.cache else {}),
             torch._inductor.config.patch(kernels.build_settings(attempt.recipe.label if attempt else "")),
             attempt.applied() if attempt else contextlib.nullcontext(),

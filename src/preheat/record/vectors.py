@@ -120,13 +120,13 @@ def _rebuilding_broken_programs() -> contextlib.ExitStack:
     return stack
 
 
-def probe() -> bool:
-    """Returns whether the probe has passed. One that has failed is run again first."""
-    if not failure():
-        return True
-    _forget_probes()
-    with _rebuilding_broken_programs():
-        return not failure()
+def probe() -> str:
+    """Returns the name of the set that Inductor picks. A probe that has failed is run again first."""
+    if failure():
+        _forget_probes()
+        with _rebuilding_broken_programs():
+            failure()
+    return str(picked if (picked := cpu_vec_isa.pick_vec_isa()) else None)
 
 
 def _passing(isa: Any) -> Any:
