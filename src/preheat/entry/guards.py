@@ -72,6 +72,10 @@ class Probe(enum.IntEnum):
     RESULT = 2  # A value that Dynamo computed once and took as a constant.
     OPERATOR = 3  # A custom operator, by name: schema, fake and backward.
     CLASS = 4  # All that a class and its bases define.
+    SHAPE = 5  # An object whose parts have paths of their own: its type, its length and which attributes it has.
+    WHOLE = 6  # All the data that an object holds, at any depth.
+    ORDER = 7  # The keys of a dict, or the members of a set, in order.
+    ANSWER = 8  # What a hook such as __getattr__ returned when Dynamo ran it.
 
 
 class Fact(Struct, frozen=True, array_like=True, gc=False):
@@ -94,6 +98,8 @@ class Guards(Struct, frozen=True):
     imports: list[str]
     # Marshalled code of all the per-call checks as one function. Compiling it anew would cost a large model 0.1 s.
     compiled: bytes = b""
+    # The CRC-32 of each name and string in the trace. Only attributes with these names can have been looked for.
+    names: list[int] = []
 
 
 class Parts(Struct, frozen=True, array_like=True, gc=False):

@@ -22,25 +22,31 @@ from preheat.record.guards import Translator
 from preheat.record.paths import as_source, call_source, importable_source
 from preheat.record.trace import Attempt
 from preheat.replay.fingerprint import cells, module_name, nested_code
+from preheat.replay.origins import home_of, is_fixed
 
 
-def _constant_source(value: Any, scope: dict[str, Any]) -> str:
+def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> str:
     if value is scope:
         return "G"
     home = value.get("__name__", "") if type(value) is dict else ""
     if home in sys.modules and vars(sys.modules[home]) is value:
         return f"vars(module({module_name(home)!r}))"
     if type(value) is tuple:
-        return f"({''.join(f'{_constant_source(item, scope)}, ' for item in value)})"
+        return f"({''.join(f'{_constant_source(item, scope, guards)}, ' for item in value)})"
     if type(value) is torch.Size:
         return f"torch.Size({list(value)})"
     if type(value) is slice:
-        return f"slice{_constant_source((value.start, value.stop, value.step), scope)}"
+        return f"slice{_constant_source((value.start, value.stop, value.step), scope, guards)}"
     if value is Ellipsis:
         return "..."
     try:
         return as_source(value)
     except NotReplayable:
+        # The name must still give the object that the trace reached by another way.
+        owner = getattr(value, "__self__", None)
+        named = owner if isinstance(owner, type) else value
+        if isinstance(named, type | types.FunctionType) and not is_fixed(home_of(named)):
+            guards.note_identity(guards.table.of_expression(importable_source(named), root="module"))
         return importable_source(value)
 
 
@@ -59,10 +65,12 @@ def _survives_marshal(value: Any) -> bool:
         return False
 
 
-def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str, Any]) -> Code:
+def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str, Any], guards: Translator) -> Code:
     code = _unplaced(code)
     live = {
-        index: _constant_source(each, scope) for index, each in enumerate(code.co_consts) if not _survives_marshal(each)
+        index: _constant_source(each, scope, guards)
+        for index, each in enumerate(code.co_consts)
+        if not _survives_marshal(each)
     }
     constants = tuple(None if index in live else each for index, each in enumerate(code.co_consts))
     return Code(marshal.dumps(code.replace(co_consts=constants)), original.co_firstlineno, live)
@@ -136,7 +144,9 @@ def stored_globals(
             if any(each in attempt.installed for each in read):
                 raise NotReplayable("the code after its graph break refers to objects of this process")
             imports = {each: module_name(scope[each].__name__) for each in read if each.startswith("__import_")}
-            found[name] = ResumeGlobal(stored_code(resume, original, scope), imports, compat.resume_metadata(resume))
+            found[name] = ResumeGlobal(
+                stored_code(resume, original, scope, guards), imports, compat.resume_metadata(resume)
+            )
         else:
             weak = isinstance(value, weakref.ref)
             path = guards.table.locate(value() if weak else value)

@@ -4,23 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import dis
 import random
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch._dynamo import output_graph
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
-from torch._dynamo.variables import VariableTracker, script_object
+from torch._dynamo.variables import VariableTracker, builtin, sets
 from torch._functorch._aot_autograd import autograd_cache
 
 from preheat.replay.torch_loader import replaced
 
 GET_ATTRIBUTE = "var_getattr" if hasattr(VariableTracker, "var_getattr") else "tp_getattro_impl"
-# How Dynamo traces a process group, among other objects from C++.
-NativeObject = getattr(script_object, "CustomClassObjectVariable", None) or script_object.TorchScriptObjectVariable
+# The base classes of the trackers of all built-in functions, and of all sets.
+BuiltinTracker = getattr(builtin, "BaseBuiltinVariable", None) or builtin.TypeVariable
+SetTracker = getattr(sets, "BaseSetVariable", None) or sets.SetVariable
 _REBUILT = ("code", "instructions", "block_target_offset_remap")
+
+
+@contextlib.contextmanager
+def overridden(kind: type, name: str, value: Any) -> Iterator[None]:
+    """Gives a class a member for the time of the block, whether it has one of that name, inherits one or has none."""
+    if name in vars(kind):
+        with replaced(kind, name, value):
+            yield
+        return
+    setattr(kind, name, value)
+    try:
+        yield
+    finally:
+        delattr(kind, name)
+
+
+def binary_operator(step: Any) -> str:
+    """Returns the operator of one of Dynamo's instructions, such as "|", or "" if it is no binary operation."""
+    return str(dis._nb_ops[step.arg][1]) if step.opname == "BINARY_OP" else ""  # type: ignore[attr-defined]
 
 
 def is_resume_code(code: types.CodeType) -> bool:

@@ -167,8 +167,9 @@ def _store(
     lookup = frames.identify(moment.frame).key
     assembled = None
     # Tracing may have changed objects, and only what the guards reach may count as covered.
-    parts, moment.prints = moment.prints.parts, Fingerprinter()
-    moment.prints.parts.update(parts)
+    earlier, moment.prints = moment.prints, Fingerprinter()
+    moment.prints.parts.update(earlier.parts)
+    moment.prints.walked.update(earlier.walked)
     with containment.step(), torch._C.DisableTorchFunction():
         if containment.refusal:
             pass

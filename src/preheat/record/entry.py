@@ -20,16 +20,19 @@ from preheat.entry.figures import Break
 from preheat.entry.guards import Guards, Probe
 from preheat.entry.records import Action, Body, Entry, OptimizerSetup
 from preheat.errors import NotReplayable
-from preheat.record import bytecode, kernels, seen_sizes, unguarded
+from preheat.record import bytecode, kernels, seen_sizes
+from preheat.record.account import ledger
 from preheat.record.backend import Built
+from preheat.record.graph import walked_by_settings
 from preheat.record.guards import Translator
 from preheat.record.notes import Notes
 from preheat.record.paths import PathTable
 from preheat.record.trace import Attempt, Trace
 from preheat.replay import ambient, bind, explain, frames
 from preheat.replay.bytecode import original_of
-from preheat.replay.fingerprint import Fingerprinter, cells, is_torch_name, nested_code, wrapped_functions
+from preheat.replay.fingerprint import Fingerprinter, cells, nested_code, wrapped_functions
 from preheat.replay.lookup import Moment
+from preheat.replay.origins import is_fixed
 from preheat.replay.paths import imported_by
 
 _SHORTEST_SECRET = 8
@@ -69,7 +72,7 @@ def _holds(value: Any, code: types.CodeType, depth: int = 0) -> bool:
     return depth < 6 and any(_holds(each, code, depth + 1) for each in inner)
 
 
-def _is_fixed(code: types.CodeType) -> bool:
+def _is_fixed_code(code: types.CodeType) -> bool:
     """True for code of torch and Python themselves, which the target identifies."""
     folders = (torch.__path__[0], types.__file__.removesuffix("types.py"), "<frozen ")
     return code.co_filename.startswith(folders) and (
@@ -81,7 +84,7 @@ def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType],
     """Dynamo inlines some code without a guard on it. Every line that it traced must be in some fingerprint."""
     own = (moment.frame.f_code, original_of(moment.frame.f_code))
     covered = {id(each) for code in (*own, *guards.prints.covered) for each in nested_code(code)}
-    for code in {id(code): code for code in traced if id(code) not in covered and not _is_fixed(code)}.values():
+    for code in {id(code): code for code in traced if id(code) not in covered and not _is_fixed_code(code)}.values():
         top = code.co_qualname.partition(".")[0]
         owner = next((module for module in _home(code) if _holds(vars(module).get(top), code)), None)
         if owner is not None:
@@ -92,8 +95,6 @@ def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType],
 
 def _add_graph(guards: Translator, built: Built) -> None:
     assert built.facts is not None and built.record is not None
-    for target in built.facts.opaque:
-        guards.fact(guards.table.locate(target), Probe.OPAQUE)
     for name in sorted(built.facts.operators):
         guards.fact(guards.table.add(repr(name)), Probe.OPERATOR)
     if built.record.mutated_inputs:
@@ -116,14 +117,13 @@ def _imports(guards: Translator, traced: Sequence[types.CodeType]) -> list[str]:
     steps = (step for code in {id(code): code for code in traced}.values() for step in dis.get_instructions(code))
     named = {part for step in steps if step.opname in ("IMPORT_NAME", "IMPORT_FROM") for part in step.argval.split(".")}
     modules = filter(None, map(imported_by, guards.table.paths))
-    return sorted(name for name in modules if is_torch_name(name) or named.intersection(name.split(".")))
+    return sorted(name for name in modules if is_fixed(name) or named.intersection(name.split(".")))
 
 
-def _refuse_addresses(guards: Translator, code: types.CodeType, graphs: Sequence[Built]) -> None:
-    numbers = {each for inner in nested_code(code) for each in frames.leaves(inner.co_consts) if type(each) is int}
-    numbers.update(*(built.facts.numbers for built in graphs if built.facts))
-    if not numbers.isdisjoint(map(id, guards.pinned_objects())):
-        raise NotReplayable("its result holds the id() of an object")
+def _numbers(code: types.CodeType, graphs: Sequence[Built]) -> set[int]:
+    """Returns the whole numbers that the rewritten code and its graph hold as constants."""
+    constants = (each for inner in nested_code(code) for each in torch.utils._pytree.tree_leaves(inner.co_consts))
+    return {each for each in constants if type(each) is int}.union(*(it.facts.numbers for it in graphs if it.facts))
 
 
 def _shown_inputs(guards: Translator, stored: Guards) -> list[str]:
@@ -198,7 +198,8 @@ def for_compiled(
         guards.guard(guard, attempt.sizes)
     for relation in attempt.relations:
         guards.relation(relation)
-    unguarded.add(guards, trace.folds, attempt.traced, graphs)
+    assert trace.sightings is not None
+    ledger.account(guards, trace.sightings, attempt.traced, graphs, walked_by_settings(moment))
     for built in graphs:
         _add_graph(guards, built)
     original = original_of(frame.f_code)
@@ -207,9 +208,10 @@ def for_compiled(
     _cover(guards, moment, attempt.traced, required=True)
     # Code that only an abandoned attempt saw cannot make the entry wrong, but an edit may remove a graph break.
     _cover(guards, moment, [code for each in trace.attempts.values() for code in each.traced], required=False)
-    _refuse_addresses(guards, code, graphs)
+    trace.sightings.addresses.check(_numbers(code, graphs), ())
+    rewritten = bytecode.stored_code(code, original, frame.f_globals, guards)
     stored = guards.finished(_imports(guards, attempt.traced))
-    body = Body(stored, bytecode.stored_code(code, original, frame.f_globals), names, seen_sizes.read(frame), setup)
+    body = Body(stored, rewritten, names, seen_sizes.read(frame), setup)
     return _assemble(moment, Action.RUN, guards, body, graphs[0] if graphs else None, seconds, trace.notes)
 
 

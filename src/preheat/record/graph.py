@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,11 @@ from torch.fx import GraphModule, Node
 
 from preheat.entry.digest import InputDigest, of_inputs
 from preheat.errors import NotReplayable
+from preheat.record.account.calls import RealCall, function_of
 from preheat.replay import opaque
 from preheat.replay.fingerprint import Fingerprinter, cells, is_torch_function, is_torch_name, literal, name_of
+from preheat.replay.lookup import Moment
+from preheat.replay.origins import home_of
 
 # Higher-order operators whose whole meaning is in the graph. Others refer to tables that live in the process.
 _SELF_CONTAINED = frozenset(
@@ -54,6 +57,8 @@ class GraphFacts:
 
     def __init__(self, graph: GraphModule, prints: Fingerprinter) -> None:
         self.prints = prints
+        # The ids of the program's code that the digest covers, with all that it can read.
+        self.walked: set[int] = set()
         self.opaque: list[Any] = []
         self.operators: set[str] = set()
         self.numbers: set[int] = set()
@@ -61,6 +66,23 @@ class GraphFacts:
         self.has_side_effects = False
         self._lifted = {id(tensor): index for index, tensor in enumerate(lifted_inputs(graph).values())}
         self.digest = self._graph(graph)
+
+    def add_code_that_ran(self, calls: Iterable[RealCall], walked: Collection[int]) -> None:
+        """Adds the program's code that a node ran without naming it, such as a method of a tensor subclass."""
+        for call in calls:
+            for code, frame in call.frames.items() if call.is_in_graph else ():
+                if code not in self.walked and code not in walked:
+                    if (function := function_of(frame)) is None:
+                        raise NotReplayable(f"{frame.f_code.co_qualname} ran outside Dynamo's sight")
+                    self.digest = of_inputs(self.digest, self._opaque(function))
+
+    def _covering(self, fingerprint: str) -> str:
+        self.walked.update(map(id, self.prints.walked.get(fingerprint, ())))
+        return fingerprint
+
+    def _opaque(self, target: Any) -> str:
+        self.opaque.append(target)
+        return self._covering(opaque.opaque(self.prints, target))
 
     def _graph(self, graph: GraphModule) -> InputDigest:
         positions = {node: index for index, node in enumerate(graph.graph.nodes)}
@@ -107,13 +129,15 @@ class GraphFacts:
         if names := opaque.operator_names(target):
             self.operators.update(names)
             self.has_side_effects |= any(map(_has_effect, names))
-            return " ".join([str(target), *(opaque.operator(self.prints, name) for name in names)])
+            return " ".join([str(target), *(self._covering(opaque.operator(self.prints, name)) for name in names)])
         if _is_torch_own(target):
             if str(getattr(target, "__module__", "")).startswith("torch._dynamo.graph_bytecode_inputs"):
                 raise NotReplayable("its graph uses a stream, event or other object of this process")
             return self.prints.of(target)
-        self.opaque.append(target)
-        return opaque.opaque(self.prints, target)
+        if is_torch_function(target) and home_of(target).startswith("torch._dynamo."):
+            # Dynamo wraps some callables in a closure of its own. What that holds is what can be found again.
+            return of_inputs(self.prints.function(target), self._argument(cells(target), {}))
+        return self._opaque(target)
 
     def _argument(self, value: Any, positions: Mapping[Node, int]) -> Any:
         if isinstance(value, Node):
@@ -126,7 +150,16 @@ class GraphFacts:
             return ["slice", self._argument((value.start, value.stop, value.step), positions)]
         if type(value) is int:
             self.numbers.add(value)
-        return self._callable(value) if callable(value) else self.prints.of(value)
+        if isinstance(value, set | frozenset):
+            return [type(value).__name__, *(self._argument(item, positions) for item in value)]
+        is_torch_own = literal(value) is not None or is_torch_name(type(value).__module__)
+        return self.prints.of(value) if is_torch_own and not callable(value) else self._callable(value)
+
+
+def walked_by_settings(moment: Moment) -> set[int]:
+    """Returns the ids of the program's code that options and ambient state cover: passes, patches, lowerings."""
+    settings = " ".join([*moment.options.values(), *moment.ambient.values()])
+    return {id(code) for key, walked in moment.prints.walked.items() if key in settings for code in walked}
 
 
 def _has_effect(name: str) -> bool:

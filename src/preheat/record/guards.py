@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import os
-import re
 import types
 import weakref
 from collections.abc import Iterable, Mapping
@@ -24,6 +23,7 @@ from preheat.record.paths import PathTable, as_source, escaped, is_process_group
 from preheat.replay import bind, helpers
 from preheat.replay.checker import compile_checks
 from preheat.replay.fingerprint import Fingerprinter, literal, name_of
+from preheat.replay.outline import Outliner
 from preheat.replay.paths import expression
 
 Sizes = tuple[tuple[int | None, ...], tuple[int | None, ...]]
@@ -35,8 +35,6 @@ _AMBIENT = frozenset(
 )
 _BY_IDENTITY = frozenset({"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"})
 _BY_VALUE = frozenset({"BOOL_MATCH", "NONE_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH"})
-_NO_IDENTITY = (tuple, types.MethodType, types.BuiltinMethodType, types.MappingProxyType, torch.Tensor)
-_MODULE_INTERNALS = re.compile(r"(_hooks|_hooks_\w+|\b_modules|\b_parameters|\b_buffers|__dict__)('\])?$")
 _LONG_LIVED = (type, types.FunctionType, types.CodeType, types.ModuleType, types.BuiltinFunctionType)
 
 
@@ -57,6 +55,8 @@ class Translator:
         self.tensors: dict[int, TensorCheck] = {}
         self.facts: dict[tuple[Probe, int], Fact] = {}
         self.objects: dict[int, None] = {}
+        self.outliner = Outliner(prints)
+        self._identified: set[int] = set()
         self._pin_numbers: dict[object, int] = {}
         self._ordered = list(ordered)
 
@@ -70,11 +70,9 @@ class Translator:
             list(self.facts.values()),
             bind.sharing(self.objects, self.values),
             imports,
+            names=sorted(self.outliner.names),
         )
         return structs.replace(guards, compiled=compile_checks(guards))
-
-    def pinned_objects(self) -> list[Any]:
-        return [self.values[pin.path] for pin in self.pins if pin.hold is not Hold.VALUE]
 
     def secrets(self) -> list[bytes]:
         """Environment values that the code read. They are stored as digests, and must not turn up elsewhere."""
@@ -93,13 +91,36 @@ class Translator:
             self.pins.append(Pin(path, hold, fingerprint))
             if hold in (Hold.IDENTITY, Hold.WEAK):
                 self.objects[path] = None
+        if hold in (Hold.IDENTITY, Hold.WEAK):
+            self._identified.add(path)
         self.checks[Check((path,), pin=self._pin_numbers[key])] = None
 
-    def fact(self, path: int, probe: Probe) -> None:
+    def fact(self, path: int, probe: Probe) -> str:
+        """Returns the fingerprint. A function or class needs one fact only, since its paths must lead to one object."""
         value = self.values[path]
-        key = (probe, path if probe is Probe.RESULT else id(value))
+        is_definition = probe in (Probe.FUNCTION, Probe.CLASS) and isinstance(value, type | types.FunctionType)
+        key = (probe, id(value) if is_definition else path)
         if key not in self.facts:
-            self.facts[key] = Fact(path, probe, bind.fact_fingerprint(self.prints, probe, value))
+            try:
+                self.facts[key] = Fact(path, probe, bind.fact_fingerprint(self.outliner, probe, value))
+            except NotReplayable as error:
+                is_named = probe in (Probe.OPAQUE, Probe.OPERATOR)
+                raise (
+                    error if is_named else NotReplayable(f"it depends on {self.table.name(path)}, and {error}")
+                ) from None
+        return self.facts[key].fingerprint
+
+    def guarded_values(self) -> set[int]:
+        """Returns the paths whose value a check settles on each call."""
+        return {check.paths[0] for check in self.checks if check.pin >= 0 or check.expected}
+
+    def know_names(self, codes: Iterable[int]) -> None:
+        self.outliner = Outliner(self.prints, set(codes))
+
+    def note_identity(self, path: int) -> None:
+        """Requires the path to lead to the same object as the same other paths. Dynamo guards on few such pairs."""
+        if path not in self._identified:
+            self.objects[path] = None
 
     def test(self, test: str, *paths: int, expected: str = "") -> None:
         self.checks[Check(paths, test=test, expected=expected)] = None
@@ -126,16 +147,6 @@ class Translator:
         stored = self.table.paths[path]
         if stored.template == "{0}.__code__":
             self.fact(stored.parents[0], Probe.FUNCTION)
-            self._note_object(stored.parents[0])
-
-    def _note_object(self, path: int) -> None:
-        """Dynamo folds `a is b`, and follows changes to each object apart, without a guard that they stay two."""
-        value, spelling = self.values[path], self.table.paths[path].template
-        is_method = spelling == "{0}.__func__" or (
-            type(value) is types.FunctionType and "." in value.__qualname__ and not value.__closure__
-        )
-        if not (is_method or _MODULE_INTERNALS.search(spelling) or isinstance(value, _NO_IDENTITY) or literal(value)):
-            self.objects[path] = None
 
     def value(self, path: int) -> None:
         value = self.values[path]
@@ -146,7 +157,6 @@ class Translator:
 
     def type(self, path: int) -> None:
         self.identity(self.table.add("type({0})", path))
-        self._note_object(path)
 
     def process_group(self, path: int) -> None:
         """The rank is left out, so that ranks share the entry. Code that asks for it gets a check of its own."""

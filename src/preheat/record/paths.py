@@ -108,6 +108,17 @@ class PathTable:
             self._by_address.setdefault(id(value), number)
         return self._numbers[template, parents]
 
+    def has(self, template: str, *parents: int) -> bool:
+        return (template, parents) in self._numbers
+
+    def of_module(self, name: str) -> int | None:
+        """Returns the path of a module, if something has been read through it."""
+        return self._numbers.get((f"module({module_name(name)!r})", ()))
+
+    def module_behind(self, global_name: str) -> str:
+        """Returns the name of the module that Dynamo has imported under this name, or ""."""
+        return self._imports.get(global_name, "")
+
     def name(self, number: int) -> str:
         return spelled(expression(self.paths, number))
 

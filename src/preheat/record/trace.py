@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import types
 from collections.abc import Iterator
@@ -16,9 +17,10 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import is_stdlib
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
-from preheat.record import folds, notes
+from preheat.record import notes
+from preheat.record.account import sightings
+from preheat.record.account.sightings import Sightings
 from preheat.record.containment import Containment
-from preheat.record.folds import Folds
 from preheat.record.guards import Sizes
 from preheat.record.notes import Notes
 from preheat.replay.compat import Frame
@@ -41,7 +43,8 @@ class Attempt:
 
 @dataclass
 class Trace:
-    folds: Folds = field(default_factory=Folds)
+    # Of the latest attempt.
+    sightings: Sightings | None = None
     notes: Notes = field(default_factory=Notes)
     # By the id of Dynamo's list of traced code, which each attempt has its own of, and which is kept alive here.
     attempts: dict[int, Attempt] = field(default_factory=dict)
@@ -98,7 +101,7 @@ def watching(frame: Frame, containment: Containment) -> Iterator[Trace]:
         return plain, named
 
     with (
-        folds.watching(containment) as trace.folds,
+        sightings.watching(frame, containment, functools.partial(setattr, trace, "sightings")),
         notes.collecting(frame.f_code) as trace.notes,
         replaced(OutputGraph, "call_cleanup_hooks", finishing_attempt),
         replaced(CheckFunctionManager, "__init__", building_guards),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.utils._device
 
-from preheat.replay import compat
+from preheat.replay import compat, registries
 from preheat.replay.fingerprint import (
     Fingerprinter,
     cells,
@@ -24,6 +24,7 @@ from preheat.replay.fingerprint import (
 )
 from preheat.replay.frames import leaves
 from preheat.replay.opaque import opaque
+from preheat.replay.origins import home_of, is_fixed
 
 THREADS = "the number of threads"
 
@@ -133,6 +134,11 @@ def _is_foreign(value: Any) -> bool:
     return not is_torch_name(home) and home not in ("contextlib", "typing", "typing_extensions")
 
 
+def _is_added(value: Any) -> bool:
+    functions = (each for each in wrapped_functions(value) or [value] if type(each) is types.FunctionType)
+    return any(not is_fixed(home) and home != "typing_extensions" for home in map(home_of, functions))
+
+
 def _patches(prints: Fingerprinter) -> dict[str, str]:
     """Replaced torch functions. Dynamo does not look inside a torch function, and one may call another."""
     found = {}
@@ -145,8 +151,12 @@ def _patches(prints: Fingerprinter) -> dict[str, str]:
             if type(value) in (types.BuiltinFunctionType, types.MethodDescriptorType):
                 if value.__name__ != name:
                     aliases.append(f"{name}={value.__name__}")
-            elif (name.startswith("_") and not name.startswith("__")) or (prefix, name) in _NEVER_IN_A_GRAPH:
+            elif (prefix, name) in _NEVER_IN_A_GRAPH:
                 continue
+            elif name.startswith("_") and not name.startswith("__"):
+                # torch keeps helpers from other libraries under private names, and a program adds its own.
+                if _is_added(value):
+                    found[f"{prefix}.{name}"] = opaque(prints, value, f"the added {prefix}.{name}")
             elif _is_foreign(value) and type(value).__module__ not in ("typing", "types"):
                 found[f"{prefix}.{name}"] = opaque(prints, value, f"the replaced {prefix}.{name}")
             elif type(value) is types.FunctionType and value.__name__ != name:
@@ -191,6 +201,7 @@ _NEVER_IN_A_GRAPH = {("torch", name) for name in ("compile", "save", "load", "ma
 def snapshot(prints: Fingerprinter) -> dict[str, str]:
     state = _global_state() | _back_ends() | _patches(prints) | _extensions(prints)
     state |= {name: opaque(prints, value, name) for name, value in _changed_settings()}
+    state |= {f"the bytecode hook {name_of(hook)}": opaque(prints, hook) for hook in registries.bytecode_hooks()}
     for index, mode in enumerate(torch_function_modes()):
         state[f"torch function mode {index} ({name_of(type(mode))})"] = prints.of(type(mode))
     parallel = compat.loaded("torch.nn.parallel.distributed")

@@ -19,6 +19,7 @@ from preheat.replay import compat, helpers
 from preheat.replay.compat import Frame
 from preheat.replay.fingerprint import Fingerprinter, name_of
 from preheat.replay.opaque import opaque, operator
+from preheat.replay.outline import Outliner
 from preheat.replay.paths import Unreachable, Values
 
 
@@ -32,8 +33,17 @@ def pin_fingerprint(prints: Fingerprinter, hold: Hold, value: Any) -> str:
     return prints.of(helpers.registry_names(value) if hold is Hold.VERSION else value)
 
 
-def fact_fingerprint(prints: Fingerprinter, probe: Probe, value: Any) -> str:
+def fact_fingerprint(outliner: Outliner, probe: Probe, value: Any) -> str:
+    prints = outliner.prints
     match probe:
+        case Probe.SHAPE:
+            return outliner.shape(value)
+        case Probe.WHOLE:
+            return outliner.whole(value)
+        case Probe.ORDER:
+            return outliner.order(value)
+        case Probe.ANSWER:
+            return outliner.answer(value)
         case Probe.FUNCTION:
             return prints.function(value)
         case Probe.OPAQUE:
@@ -125,7 +135,8 @@ def _bind(guards: Guards, frame: Frame, values: Values, prints: Fingerprinter) -
         scope[f"k{number}"] = _HOLDERS[pin.hold](value)
     if sharing([path for path, _ in guards.sharing], values) != guards.sharing:
         return None
-    if any(fact_fingerprint(prints, fact.probe, values[fact.path]) != fact.fingerprint for fact in guards.facts):
+    outliner = Outliner(prints, guards.names)
+    if any(fact_fingerprint(outliner, fact.probe, values[fact.path]) != fact.fingerprint for fact in guards.facts):
         return None
     if any(tensor_differences(each, values[each.path]) for each in guards.tensors):
         return None

@@ -28,7 +28,7 @@ class Resumed(NamedTuple):
 
 # By id, since code objects compare by content. One code object serves every variant that resumes at the same place.
 resumed: dict[int, Resumed] = {}
-_resume_code: dict[tuple[int, bytes], types.CodeType] = {}
+_resume_code: dict[tuple[int, bytes], list[types.CodeType]] = {}
 
 
 class _DynamoUtils:
@@ -76,11 +76,18 @@ def _resume_function(stored: ResumeGlobal, frame: Frame, original: types.CodeTyp
     scope = frame.f_globals
     # Dynamo may trace this function later, and expects its own names for the modules that it uses.
     scope.update({alias: helpers.import_module(name) for alias, name in stored.imports.items()})
-    key = (id(original), stored.code.marshalled)
-    if key not in _resume_code:
-        _resume_code[key] = fresh = _revive(stored.code, original, {}, frame)
+    fresh = _revive(stored.code, original, {}, frame)
+    known = _resume_code.setdefault((id(original), stored.code.marshalled), [])
+
+    def is_same(code: types.CodeType) -> bool:
+        # Constants such as autocast's dtype are not in the marshalled code.
+        pairs = ((code.co_consts[index], fresh.co_consts[index]) for index in stored.code.constants)
+        return resumed[id(code)].metadata == stored.metadata and all(a is b or helpers.same(a, b) for a, b in pairs)
+
+    code = next(filter(is_same, known), fresh)
+    if code is fresh:
+        known.append(fresh)
         resumed[id(fresh)] = Resumed(fresh, original, stored.metadata)
-    code = _resume_code[key]
     if not code.co_freevars:
         return types.FunctionType(code, scope)
     return lambda closure: types.FunctionType(code, scope, None, None, closure)

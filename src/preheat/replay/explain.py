@@ -16,6 +16,7 @@ from preheat.errors import NotReplayable
 from preheat.replay.bind import fact_fingerprint, pin_fingerprint, tensor_differences
 from preheat.replay.compat import Frame
 from preheat.replay.fingerprint import Fingerprinter, name_of
+from preheat.replay.outline import MODULE_TABLES, ORDER, Outliner
 from preheat.replay.paths import Unreachable, Values, expression, imported_by, spelled
 
 _FUNCTION_PARTS = {"code": "{} was edited", "defaults": "the defaults of {} were edited"}
@@ -33,6 +34,12 @@ def place(code: types.CodeType) -> str:
         relative = os.path.relpath(file)
         file = os.path.basename(file) if relative.startswith("..") else relative
     return f"{file}:{code.co_firstlineno}"
+
+
+def _names_changed(subject: str, before: list[str], now: list[str]) -> str:
+    changes = [f"{subject}.{name} was added" for name in now if name not in before]
+    changes += [f"{subject}.{name} was removed" for name in before if name not in now]
+    return ", ".join(changes[:3]) or f"the layers or weights of {subject} are in another order"
 
 
 class Comparison:
@@ -79,6 +86,14 @@ class Comparison:
                 yield from self.of(f"{name} (part of {new.label})", before, now, Reason.CODE)
             elif new.label.startswith("the operator "):
                 yield from self.of(f"the {name} of {new.label}", before, now, Reason.CODE)
+            elif new.label == ORDER:
+                if name == "members" or old.parts["members"] == new.parts["members"]:
+                    change = "has other keys or members" if name == "members" else "is in another order"
+                    yield Difference(reason, f"{subject} {change}")
+            elif name in ("attributes", *MODULE_TABLES) and new.label.startswith("a "):
+                yield Difference(reason, _names_changed(subject, (before or "").split(), (now or "").split()))
+            elif name == "hooks":
+                yield Difference(reason, f"the hooks of {subject} have changed, or are in another order")
             elif isinstance(live, type):
                 if name == "bases":
                     yield Difference(Reason.CODE, f"the base classes of {new.label} have changed")
@@ -98,6 +113,8 @@ class _Explainer:
         self.values = Values(guards.paths, frame)
         self.comparison = comparison
         self.prints = comparison.prints
+        self.outliner = Outliner(self.prints, guards.names)
+        self._firsts: dict[int, int] = {}
         self.compared: set[tuple[str, str]] = set()
 
     def name(self, path: int) -> str:
@@ -157,10 +174,11 @@ class _Explainer:
 
     def fact(self, index: int) -> Iterator[Difference]:
         fact = self.guards.facts[index]
-        now = fact_fingerprint(self.prints, fact.probe, self.values[fact.path])
+        now = fact_fingerprint(self.outliner, fact.probe, self.values[fact.path])
         if now == fact.fingerprint:
             return
-        reason = Reason.VALUE if fact.probe is Probe.RESULT else Reason.CODE
+        is_code = fact.probe in (Probe.FUNCTION, Probe.OPAQUE, Probe.OPERATOR, Probe.CLASS)
+        reason = Reason.CODE if is_code else Reason.VALUE if fact.probe is Probe.RESULT else self.reason(fact.path)
         yield from self.comparison.of(self.name(fact.path), fact.fingerprint, now, reason)
 
     def unreachable(self, error: Unreachable) -> Iterator[Difference]:
@@ -172,17 +190,30 @@ class _Explainer:
         elif imported_by(path) not in self.guards.imports:
             yield Difference(self.reason(error.path), f"{self.name(error.path)} is missing")
 
+    def identity(self, index: int) -> Iterator[Difference]:
+        path, first = self.guards.sharing[index]
+        now = self._firsts.setdefault(id(self.values[path]), path)
+        if now != first:
+            is_now, other = ("is no longer", first) if first != path else ("is now", now)
+            yield Difference(self.reason(path), f"{self.name(path)} {is_now} the same object as {self.name(other)}")
+
     def everything(self) -> Iterator[Difference]:
         guards = self.guards
         sizes_differ = False
         steps = ((self.tensor, guards.tensors), (self.shape, guards.shapes), (self.fact, guards.facts))
-        for step, items in (*steps, (self.check, guards.checks)):
+        is_explained = False
+        for step, items in (*steps, (self.check, guards.checks), (self.identity, guards.sharing)):
+            # An object that was replaced is seldom still the same as another. That is no news.
+            if is_explained and items is guards.sharing:
+                return
             for index in range(0 if sizes_differ and items is guards.shapes else len(items)):
                 try:
                     for difference in step(index):
                         sizes_differ |= items is guards.tensors
+                        is_explained = True
                         yield difference
                 except Unreachable as error:
+                    is_explained = True
                     yield from self.unreachable(error)
                 except NotReplayable as error:
                     yield Difference(Reason.UNSUPPORTED, str(error))

@@ -30,7 +30,7 @@ _READABLE = frozenset(
     {type(None), bool, int, float, complex, range, type(...), type(NotImplemented)}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo}
 )
-_NATIVE_CALLABLES = (
+NATIVE_CALLABLES = (
     types.BuiltinFunctionType,
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
@@ -49,7 +49,7 @@ _IMMUTABLE_TYPE = 1 << 8
 _RESUME_NAME = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _MAX_DEPTH = 24
 
-_BUILTINS = frozenset(name for name in vars(builtins) if not name.startswith("_"))
+BUILTINS = frozenset(name for name in vars(builtins) if not name.startswith("_"))
 
 _code_facts: dict[int, tuple[weakref.ref[types.CodeType], str, frozenset[str]]] = {}
 
@@ -98,7 +98,7 @@ def _digest_and_builtins(code: types.CodeType) -> tuple[str, frozenset[str]]:
     layout = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
     names = (code_name(code), code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
     head = (code.co_code, code.co_exceptiontable, layout, names)
-    used, constants = _BUILTINS.intersection(code.co_names), list(code.co_consts)
+    used, constants = BUILTINS.intersection(code.co_names), list(code.co_consts)
     for index, each in enumerate(constants):
         if type(each) is types.CodeType:
             inner_digest, inner_used = _digest_and_builtins(each)
@@ -138,7 +138,7 @@ def without_dynamo_patch(value: Any) -> Any:
             inner = value.__dict__.get("_torchdynamo_orig_callable")
         else:
             break
-        if not (is_torch_function(inner) or isinstance(inner, _NATIVE_CALLABLES)):
+        if not (is_torch_function(inner) or isinstance(inner, NATIVE_CALLABLES)):
             break
         value = inner
     return value
@@ -208,6 +208,8 @@ class Fingerprinter:
         self.parts: dict[str, Parts] = {}
         self.objects: dict[str, Any] = {}
         self.covered: list[types.CodeType] = []
+        # For each fingerprint of untraced code, the code whose globals and cells it covers too.
+        self.walked: dict[str, list[types.CodeType]] = {}
         self._known: dict[tuple[str, int], tuple[Any, str]] = {}
         self._depth = 0
 
@@ -264,7 +266,7 @@ class Fingerprinter:
             bases = {name_of(base): self.once("members", base, self._members) for base in value.__mro__}
             metaclass = name_of(type(value)) if type(value) in (type, abc.ABCMeta) else self.of(type(value))
             return self.composite(value, bases | {"bases": of_inputs(list(bases)), "metaclass": metaclass})
-        if isinstance(value, _NATIVE_CALLABLES):
+        if isinstance(value, NATIVE_CALLABLES):
             return self._native(value)
         if (name := by_name(value)) is not None:
             return name
@@ -340,7 +342,7 @@ class Fingerprinter:
             )
             self.objects[fingerprint := f"#{code} {home} {self._defaults(value)}"] = value
             return fingerprint
-        if type(value) is types.FunctionType or isinstance(value, _NATIVE_CALLABLES):
+        if type(value) is types.FunctionType or isinstance(value, NATIVE_CALLABLES):
             return self.of(value)
         if (text := literal(value)) is not None:
             return text
@@ -360,12 +362,18 @@ def _is_binding_record(owner: object) -> bool:
     return type(owner).__name__ == "PyCapsule" or type(owner).__module__ == "pybind11_builtins"
 
 
+def is_native_class(kind: type) -> bool:
+    """Returns True if the class or a base other than ``object`` is written in C, and so can hide state."""
+    return any(base.__flags__ & _IMMUTABLE_TYPE or "pybind11" in base.__module__ for base in kind.__mro__[:-1])
+
+
 def instance_state(value: Any) -> dict[str, Any]:
     """All the state of an object, if all of it is in plain attributes."""
-    bases = type(value).__mro__[:-1]
-    native = any(base.__flags__ & _IMMUTABLE_TYPE or "pybind11" in base.__module__ for base in bases)
-    if type(value) is not types.SimpleNamespace and (
-        native or any(vars(base).get("__slots__") for base in bases) or not hasattr(value, "__dict__")
+    kind = type(value)
+    if kind is not types.SimpleNamespace and (
+        is_native_class(kind)
+        or any(vars(base).get("__slots__") for base in kind.__mro__)
+        or not hasattr(value, "__dict__")
     ):
         raise NotReplayable(f"an object of type {name_of(type(value))} cannot be identified in another process")
     return dict(vars(value))

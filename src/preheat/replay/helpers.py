@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from preheat.replay import compat
+from preheat.replay import compat, registries
 from preheat.replay.fingerprint import is_torch_name, name_of
+from preheat.replay.outline import attributes
 
 MARKS = frozenset(
     f"_dynamo_{mark}"
@@ -125,6 +126,34 @@ def _instances_of(base: type, *objects: Any) -> tuple[bool, ...]:
         return ()
 
 
+def _outcome(function: Any, *args: Any) -> Any:
+    """Returns the function's result, or the name of the exception that it raises."""
+    try:
+        return function(*args)
+    except Exception as error:  # A hook may answer with any exception, and Dynamo acts on that too.
+        return "raises", name_of(type(error))
+
+
+def _place_of(mapping: dict[Any, Any], key: Any) -> int | None:
+    """Returns a key's position. Dynamo reaches a value by position wherever a dict's keys are not all literals."""
+    if not dict.__contains__(mapping, key):
+        return None
+    return next(index for index, each in enumerate(dict.keys(mapping)) if each is key or {each: 0}.__contains__(key))
+
+
+def _lineage(*classes: type) -> tuple[tuple[int, ...], ...]:
+    """Returns each class's ancestors by number, which tells apart classes that have the same name and content."""
+    numbers: dict[int, int] = {}
+    return tuple(tuple(numbers.setdefault(id(base), len(numbers)) for base in each.__mro__) for each in classes)
+
+
+def storages(*tensors: torch.Tensor) -> tuple[tuple[int, int], ...]:
+    """Returns, for each tensor, the first of them that has the same storage, and the distance from that one."""
+    first: dict[int, int] = {}
+    owners = [first.setdefault(each.untyped_storage()._cdata, index) for index, each in enumerate(tensors)]
+    return tuple((i, it.storage_offset() - tensors[i].storage_offset()) for i, it in zip(owners, tensors, strict=True))
+
+
 def _dense(*sizes_then_strides: int) -> int:
     rank = len(sizes_then_strides) // 2
     expected = 1
@@ -150,8 +179,16 @@ NAMESPACE: dict[str, Any] = {
     "marks_within": marks_within,
     "unmarked": MARKS.isdisjoint,
     "inlines_saved_tensor_hooks": inlines_saved_tensor_hooks,
+    # These two are in entries of the first recorder only.
     "subclasses_of": lambda base, *classes: tuple(issubclass(each, base) for each in classes),
     "instances_of": _instances_of,
+    "outcome": _outcome,
+    "place_of": _place_of,
+    "lineage": _lineage,
+    "storages": storages,
+    "tree_roles": registries.tree_roles,
+    "subclasses": registries.subclasses,
+    "attributes": attributes,
     "in_insertion_order": in_insertion_order,
     "ordered_keys": lambda mapping: list(collections.OrderedDict.keys(mapping)),
     # The rest keep the names that Dynamo's own expressions use.

@@ -28,7 +28,7 @@ def kind_of(value: Any) -> str:
 @functools.lru_cache(maxsize=8192)
 def _function(template: str, arity: int) -> Callable[..., Any]:
     names = [f"_{index}" for index in range(arity)]
-    source = f"lambda {', '.join(['L', 'G', 'B', *names])}: {template.format(*names)}"
+    source = f"lambda {', '.join(['L', 'G', 'B', 'C', *names])}: {template.format(*names)}"
     function: Callable[..., Any] = eval(source, helpers.NAMESPACE)
     return function
 
@@ -37,7 +37,7 @@ class Values:
     def __init__(self, paths: Sequence[Path], frame: Frame, importable: Collection[str] = ()) -> None:
         self.paths = paths
         self.importable = importable
-        self._scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
+        self._scopes = (frame.f_locals, frame.f_globals, frame.f_builtins, frame.closure)
         self._fetched: dict[int, Any] = {}
 
     def __getitem__(self, index: int) -> Any:
@@ -89,8 +89,18 @@ _SPELLINGS = [
         (r"[\w.]*environ\._data\[b?'(\w+)'\]", r"$\1"),
         (r"\.size\(\)\[(\d+)\]", r".size(\1)"),
         (r"___(?:as_tensor|from_numpy)\((.+?)\)(?:\.item\(\))?", r"\1"),
-        (r"^subclasses_of\(([^,]+),.*", r"which classes derive from \1"),
-        (r"^instances_of\(([^,]+),.*", r"which objects are instances of \1"),
+        (r"^outcome\(getattr, (.+), '(\w+)'\)", r"\1.\2"),
+        (r"^outcome\(type\((.+)\)\.__instancecheck__, \1, (.+)\)", r"isinstance(\2, \1)"),
+        (r"^outcome\(type\((.+)\)\.__subclasscheck__, \1, (.+)\)", r"issubclass(\2, \1)"),
+        (r"^outcome\(type\((.+)\)\.(\w+), \1(?:, )?", r"\1.\2("),
+        (r"^outcome\((\w+), ", r"\1("),
+        (r"^place_of\((.+), ([^,]+)\)", r"the place of \2 in \1"),
+        (r"^lineage\(.*", r"which classes derive from which"),
+        (r"^storages\(.*", r"which inputs share memory"),
+        (r"^tree_roles\((.+)\)", r"the pytree registration of \1"),
+        (r"^hash\('preheat'\)", r"the order of sets of strings (PYTHONHASHSEED)"),
+        (r"\bvars\((.+?)\)\['(\w+)'\]", r"\1.\2"),
+        (r"\.__mro__\[0\]", ""),
         (r"\b___stack\d+", "a value from before the graph break"),
         (r"\b__main__\.", ""),
     )

@@ -1,0 +1,230 @@
+"""Accounts for what was computed for real while Dynamo traced.
+
+A question that can be asked again is stored as a path, with its answer. Other code is fingerprinted with all that it
+can reach.
+"""
+
+from __future__ import annotations
+
+import abc
+import importlib.machinery
+import inspect
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables import torch as torch_variables
+
+from preheat.entry.guards import Probe
+from preheat.errors import NotReplayable
+from preheat.record.account import tensors
+from preheat.record.account.calls import QUESTIONS, RealCall, function_of
+from preheat.record.account.census import NOT_CONSTANT, Census
+from preheat.record.account.sightings import FoldedCall, is_about_tensor
+from preheat.record.account.trackers import Depth
+from preheat.record.backend import Built
+from preheat.record.guards import Translator
+from preheat.record.paths import as_source, escaped, is_process_group
+from preheat.replay.fingerprint import is_native_class, literal, name_of
+from preheat.replay.origins import home_of, is_compiler, is_fixed, is_query, is_traced_state
+
+
+class Answers:
+    def __init__(self, guards: Translator, census: Census, graphs: Sequence[Built], walked: set[int]) -> None:
+        self.guards = guards
+        self.table = guards.table
+        self.census = census
+        self.sightings = census.sightings
+        self.graphs = graphs
+        self.facts = [built.facts for built in graphs if built.facts is not None]
+        self.walked = walked.union(*(facts.walked for facts in self.facts))
+
+    def objects_to_locate(self) -> Iterator[Any]:
+        for facts in self.facts:
+            yield from facts.opaque
+        for call in self.sightings.calls.real_calls.values():
+            if not self._is_question(call):
+                functions = list(filter(None, map(function_of, call.frames.values())))
+                self.census.names.update(function.__name__ for function in functions)
+                yield from (function for function in functions if id(function.__code__) not in self.walked)
+            if call.frame.f_code.co_name in ("__instancecheck__", "__subclasscheck__"):
+                classes = (each if isinstance(each, type) else type(each) for each in call.arguments)
+                yield from (each for each in classes if not is_fixed(home_of(each)))
+        for constant in self.sightings.constant_calls:
+            self._constant_call(constant)
+
+    def write(self) -> None:
+        for facts in self.facts:
+            for target in facts.opaque:
+                self._opaque(target)
+        for call in self.sightings.calls.real_calls.values():
+            if not (self._is_question(call) and self._ask_again(call)):
+                self._walk(call)
+        for folded in self.sightings.folded:
+            if folded.result is not None:
+                self._folded(folded)
+        self._ranks()
+        tensors.write(self.guards, self.sightings.tensor_questions, self.census.names, self.graphs)
+
+    def _located(self, value: Any) -> list[int]:
+        seen = self.census.objects.get(id(value))
+        return list(seen.paths) if seen and seen.paths else [self.table.locate(value)]
+
+    def _opaque(self, value: Any) -> None:
+        for path in self._located(value):
+            self.guards.note_identity(path)
+            fingerprint = self.guards.fact(path, Probe.OPAQUE)
+            self.walked.update(map(id, self.guards.prints.walked.get(fingerprint, ())))
+
+    def _walk(self, call: RealCall) -> None:
+        if all(code in self.walked for code in call.frames) and call.is_in_graph:
+            return
+        for each in call.arguments:
+            seen = self.census.objects.get(id(each))
+            if seen and seen.paths and literal(each) is None and not call.is_in_graph and call.frames:
+                self._opaque(each)
+        for code, frame in call.frames.items():
+            if code not in self.walked:
+                if (function := function_of(frame)) is None:
+                    raise NotReplayable(f"{frame.f_code.co_qualname} ran outside Dynamo's sight")
+                self._opaque(function)
+
+    def _is_question(self, call: RealCall) -> bool:
+        return not call.is_in_graph and self._question(call) is not None
+
+    def _question(self, call: RealCall) -> tuple[str, list[Any]] | None:
+        """Returns a template and its arguments, if the call is of a hook that only reports on its object."""
+        function = function_of(call.frame)
+        if function is None or not call.arguments or inspect.isgeneratorfunction(function):
+            return None
+        owner, name = call.arguments[0], function.__name__
+        if name == "__getattr__" and function.__globals__.get(name) is function:
+            module = sys.modules.get(function.__globals__["__name__"])
+            return "outcome(getattr, ARGUMENTS)", [module, *call.arguments]
+        members = ((it, member) for base in type(owner).__mro__ for it, member in vars(base).items())
+        for name, member in members:
+            if member is function and name in QUESTIONS:
+                is_first = inspect.getattr_static(type(owner), name) is function
+                return (f"outcome(type(OWNER).{name}, ARGUMENTS)", call.arguments) if is_first else None
+            if isinstance(member, property) and member.fget is function:
+                return "outcome(getattr, ARGUMENTS)", [owner, name]
+        return None
+
+    def _ask_again(self, call: RealCall) -> bool:
+        question = self._question(call)
+        assert question is not None
+        template, arguments = question
+        if "__instancecheck__" in template and len(arguments) == 2:
+            base, instance = arguments
+            by_class = type(base).__instancecheck__ is abc.ABCMeta.__instancecheck__
+            if by_class or (not call.frames and self.census.path_of(instance) is None):
+                template, arguments = "outcome(issubclass, ARGUMENTS)", [type(instance), base]
+        homes = [home_of(each) for each in arguments if isinstance(each, type)]
+        if len(homes) == len(arguments) and (all(map(is_fixed, homes)) or any(map(is_compiler, homes))):
+            return True  # Dynamo was sorting a value into kinds of its own.
+        path = self._call_path(template, arguments)
+        if path is not None:
+            self.guards.fact(path, Probe.ANSWER)
+        return path is not None
+
+    def _call_path(self, template: str, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> int | None:
+        """Returns None if an argument can be neither written down nor found again."""
+        parents: list[int] = []
+        spelled = []
+        for prefix, value in [*(("", it) for it in args), *((f"{k}=", it) for k, it in (kwargs or {}).items())]:
+            try:
+                spelled.append(prefix + escaped(as_source(value)))
+            except NotReplayable:
+                path = self.table.locate(value) if is_process_group(value) else self.census.path_of(value)
+                if path is None:
+                    return None
+                spelled.append(f"{prefix}{{{len(parents)}}}")
+                parents.append(path)
+        template = template.replace("OWNER", spelled[0]).replace("REST", ", ".join(spelled[1:]))
+        return self.table.add(template.replace("ARGUMENTS", ", ".join(spelled)), *parents)
+
+    def _repeated(self, call: FoldedCall) -> int:
+        """Returns a path that makes the call again."""
+        args = [self.census.real(each) for each in call.args]
+        kwargs = {name: self.census.real(each) for name, each in call.kwargs.items()}
+        function = call.function
+        if type(function) is types.MethodType:
+            function, args = function.__func__, [function.__self__, *args]
+        self.census.at(self.table.locate(function), Depth.SHAPE)
+        is_plain = not any(each is NOT_CONSTANT or isinstance(each, torch.Tensor) for each in (*args, *kwargs.values()))
+        path = self._call_path("OWNER(REST)", [function, *args], kwargs) if is_plain else None
+        if path is None:
+            raise NotReplayable(f"Dynamo took a result of {name_of(function)} as constant, and it cannot be repeated")
+        return path
+
+    def _constant_call(self, call: FoldedCall) -> None:
+        path = self._repeated(call)
+        result, outliner = self.table.values[path], self.guards.outliner
+        if any(isinstance(each, torch.Tensor) for each in torch.utils._pytree.tree_leaves(result)):
+            raise NotReplayable(f"{self.table.name(path)} is a tensor that was taken as a constant")
+        if outliner.whole(call.result) != outliner.whole(result):
+            raise NotReplayable(f"{self.table.name(path)} is marked constant, and gives another result each time")
+        self.census.at(path, Depth.WHOLE)
+        self.census.stand_in(call.result, result)
+
+    def _folded(self, call: FoldedCall) -> None:
+        function = call.function
+        if any(function is each for each in (str, repr, format, ascii)):
+            seen = self.census.seen_through(call.args[0]) if call.args else None
+            # C code reads the real object. Python code is traced, or is seen to run.
+            if seen and seen.paths and _is_printed_natively(call.args[0].unwrap(), seen.value):
+                self.guards.fact(self.table.add(f"outcome({function.__name__}, {{0}})", min(seen.paths)), Probe.ANSWER)
+        elif any(map(_holds_tensor, (*call.args, *call.kwargs.values()))):
+            if is_about_tensor(call.result):
+                self.sightings.tensor_questions.add(getattr(function, "__name__", ""))
+        elif self._asks_about_the_process(call):
+            path = self._repeated(call)
+            if isinstance(self.table.values[path], importlib.machinery.ModuleSpec | None):
+                is_read = any(self.census.real(it) is self.census.real(call.result) for it in self._specs_read())
+                path = path if is_read else self.table.add("{0} is None", path)
+            self.guards.fact(path, Probe.WHOLE)
+
+    def _specs_read(self) -> list[Any]:
+        asked = self.sightings.asked.values()
+        return [each for each in asked if isinstance(vars(each).get("value"), importlib.machinery.ModuleSpec)]
+
+    def _asks_about_the_process(self, call: FoldedCall) -> bool:
+        function = call.function
+        module, name = str(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+        if module.startswith("importlib"):
+            return True
+        result = self.census.real(call.result)
+        if result is NOT_CONSTANT or module in ("math", "re") or is_compiler(module) or is_traced_state(name):
+            return False
+        if function in torch_variables.tracing_state_functions():
+            return False
+        if is_query(name) or (module.startswith("torch.distributed") and result is not None):
+            return True
+        if result is not None and not (call.args or call.kwargs):
+            return function in torch_variables.constant_fold_functions or self._refuse_call(function)
+        return False
+
+    def _refuse_call(self, function: Any) -> bool:
+        raise NotReplayable(f"Dynamo took the result of {name_of(function)}() as a constant")
+
+    def _ranks(self) -> None:
+        """Ranks share an entry unless the code asks for its own."""
+        for (_, name), tracker in self.sightings.asked.items():
+            if name == "rank" and is_process_group(self.census.real(tracker)):
+                if (path := self.census.path_of_source(tracker.source)) is None:
+                    raise NotReplayable("it asks for its rank in a group that cannot be found again")
+                self.guards.answer("{0}.rank()", path)
+
+
+def _is_printed_natively(tracker: Any, value: Any) -> bool:
+    return issubclass(type(tracker), variables.UserDefinedObjectVariable) and is_native_class(type(value))
+
+
+def _holds_tensor(tracker: Any) -> bool:
+    tracker = tracker.unwrap()
+    if issubclass(type(tracker), variables.BaseListVariable):
+        return any(map(_holds_tensor, tracker.items))
+    return issubclass(type(tracker), (variables.TensorVariable, variables.SymNodeVariable))

@@ -1,0 +1,237 @@
+"""Watches which Python functions run on this thread while a frame is compiled.
+
+It serves two ends: hooks on Dynamo's functions, which need no patch, and a list of the program's own code that ran
+for real and so left no guard.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from preheat.errors import NotReplayable
+from preheat.replay.origins import is_fixed, is_standard
+
+OnReturn = Callable[[Any], None]
+# Is given a call's arguments in order, and may return a function that wants the result.
+Hook = Callable[..., OnReturn | None]
+
+# Hooks that only report on an object, and so can be run again to see if they give the same answer.
+QUESTIONS = frozenset(
+    f"__{name}__"
+    for name in (
+        *("getattribute", "getattr", "get", "dir", "repr", "str", "format", "bool", "len", "contains", "getitem"),
+        *("eq", "ne", "lt", "le", "gt", "ge", "instancecheck", "subclasscheck"),
+    )
+)
+# torch calls these for its own ends.
+_TORCH_USES = frozenset(
+    {"sympy", "mpmath", "numpy", "networkx", "optree", "triton", "typing_extensions", "filelock", "fsspec", "jinja2"}
+    | {"markupsafe", "packaging", "psutil", "setuptools", "tabulate", "tqdm", "z3", "_distutils_hack"}
+)
+# Whatever these call has no part in the result: import hooks, modules' top levels, log handlers, finalizers.
+_BYSTANDERS = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "linecache"})
+
+
+@dataclass
+class RealCall:
+    """A call from torch into other code, and the code that ran below it."""
+
+    frame: FrameType
+    arguments: list[Any]
+    # Whether a node of the graph made the call, in which case compiling the graph makes it again.
+    is_in_graph: bool
+    # One frame for each of the program's functions that ran, this call's own included.
+    frames: dict[int, FrameType] = field(default_factory=dict)
+
+
+def function_of(frame: FrameType) -> types.FunctionType | None:
+    """Returns the function that a finished frame ran. Python shows it to the garbage collector alone."""
+    held = gc.get_referents(frame)
+    return next((it for it in held if type(it) is types.FunctionType and it.__code__ is frame.f_code), None)
+
+
+def _arguments(frame: FrameType) -> list[Any]:
+    code, local = frame.f_code, frame.f_locals
+    count = code.co_argcount + code.co_kwonlyargcount
+    found = [local.get(name) for name in code.co_varnames[:count]]
+    for rest in map(local.get, code.co_varnames[count : count + (code.co_flags & 0b1100).bit_count()]):
+        found += rest.values() if type(rest) is dict else rest if type(rest) is tuple else ()
+    return found
+
+
+def _is_interruption(frame: FrameType, arguments: list[Any]) -> bool:
+    """Returns True for a destructor, a weak reference's callback or a signal handler."""
+    return frame.f_code.co_name == "__del__" or any(
+        type(each) is FrameType or (issubclass(type(each), weakref.ref) and each() is None) for each in arguments
+    )
+
+
+class CallWatcher:
+    """``is_of_interest`` picks the objects for which the standard library's answers count as well."""
+
+    def __init__(self, is_of_interest: Callable[[Any], bool] = lambda value: False) -> None:
+        self.real_calls: dict[tuple[Any, ...], RealCall] = {}
+        self.is_in_graph = False
+        self._is_of_interest = is_of_interest
+        # By id: a code object's hash is computed from all its content, each time.
+        self._handlers: dict[int, Callable[[FrameType], Any] | None] = {}
+        self._alive: list[types.CodeType] = []
+        self._current: RealCall | None = None
+        self._ignored = 0
+        self._has_run = False
+        self._failure: BaseException | None = None
+        self._outer: Any = None
+        self._on_call = self._dispatcher()
+
+    def hook(self, function: Any, hook: Hook) -> None:
+        """Calls ``hook`` for each call of the function that torch itself makes."""
+
+        def handle(frame: FrameType) -> Any:
+            if self._current or self._ignored:
+                return None
+            on_return = hook(*map(frame.f_locals.get, parameters))
+            return on_return and self._until_return(frame, on_return)
+
+        code = inspect.unwrap(function).__code__
+        parameters = code.co_varnames[: code.co_argcount]
+        self._alive.append(code)
+        self._handlers[id(code)] = handle
+
+    def ignore_below(self, function: Any) -> None:
+        self._alive.append(function.__code__)
+        self._handlers[id(function.__code__)] = self._ignore
+
+    @property
+    def is_in_torch(self) -> bool:
+        """Whether this thread is being watched, and is running torch's code for torch's own ends."""
+        return sys.gettrace() is self._on_call and not (self._current or self._ignored)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """A debugger or a coverage tool is set aside meanwhile."""
+        self._outer, self._has_run = sys.gettrace(), False
+        gc.callbacks.append(self._collecting)
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            # Python calls no trace function inside another, and removes one that raises.
+            if sys.gettrace() is not self._on_call or not self._has_run:
+                self._failure = self._failure or NotReplayable("a debugger kept preheat from watching the trace")
+            sys.settrace(self._outer)
+            gc.callbacks.remove(self._collecting)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        prior = sys.gettrace()
+        sys.settrace(self._outer if prior is self._on_call else prior)
+        try:
+            yield
+        finally:
+            sys.settrace(prior)
+
+    def check(self) -> None:
+        """Raises if some call may have gone unseen."""
+        if self._failure is not None:
+            raise self._failure
+
+    def _collecting(self, phase: str, info: Any) -> None:
+        if sys.gettrace() is self._on_call:
+            self._ignored += 1 if phase == "start" else -1
+
+    def _dispatcher(self) -> Callable[[FrameType, str, Any], Any]:
+        handlers = self._handlers
+
+        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+            # This runs some million times in a trace, and nearly always finds None.
+            handler = handlers.get(id(frame.f_code), self._classify)
+            if handler is None:
+                return None
+            try:
+                return handler(frame)
+            except Exception as error:  # Raised here, it would end up inside Dynamo. check() raises it instead.
+                self._failure = self._failure or error
+                return None
+
+        def note_start(frame: FrameType) -> None:
+            self._has_run = True
+
+        # Leaving any ``with`` block of this module passes through it.
+        handlers[id(contextlib._GeneratorContextManager.__exit__.__code__)] = note_start
+        return on_call
+
+    def _classify(self, frame: FrameType) -> Any:
+        code, home = frame.f_code, frame.f_globals.get("__name__")
+        package = str(home).partition(".")[0]
+        handler: Callable[[FrameType], Any] | None = self._program_call
+        if package in _BYSTANDERS and is_standard(package):
+            handler = self._ignore
+        elif home is None or package.startswith("namedtuple_"):
+            handler = None if code.co_filename.startswith("<") else handler
+        elif package in _TORCH_USES:
+            handler = None
+        elif is_fixed(str(home)):
+            is_question = code.co_name in QUESTIONS and code.co_name != "__getitem__" and is_standard(package)
+            handler = self._standard_question if is_question else None
+        self._alive.append(code)
+        self._handlers[id(code)] = handler
+        return handler and handler(frame)
+
+    def _until_return(self, frame: FrameType, on_return: OnReturn) -> Any:
+        def on_event(frame: FrameType, event: str, result: Any) -> Any:
+            if event == "return":
+                try:
+                    on_return(result)
+                except Exception as error:  # As in on_call.
+                    self._failure = self._failure or error
+            return on_event
+
+        frame.f_trace_lines = False
+        return on_event
+
+    def _ignore(self, frame: FrameType) -> Any:
+        def end(result: Any) -> None:
+            self._ignored -= 1
+
+        if self._ignored:
+            return None
+        self._ignored += 1
+        return self._until_return(frame, end)
+
+    def _standard_question(self, frame: FrameType) -> Any:
+        if self._current or self._ignored or self.is_in_graph:
+            return None
+        arguments = _arguments(frame)
+        return self._begin(frame, arguments)[1] if any(map(self._is_of_interest, arguments)) else None
+
+    def _program_call(self, frame: FrameType) -> Any:
+        if self._ignored:
+            return None
+        if self._current is not None:
+            self._current.frames.setdefault(id(frame.f_code), frame)
+            return None
+        arguments = _arguments(frame)
+        # Dynamo hashes an object only to look for it in tables of its own.
+        if _is_interruption(frame, arguments) or (frame.f_code.co_name == "__hash__" and not self.is_in_graph):
+            return self._ignore(frame)
+        call, on_event = self._begin(frame, arguments)
+        call.frames.setdefault(id(frame.f_code), frame)
+        return on_event
+
+    def _begin(self, frame: FrameType, arguments: list[Any]) -> tuple[RealCall, Any]:
+        def end(result: Any) -> None:
+            self._current = None
+
+        given = (*arguments, *map(frame.f_locals.get, frame.f_code.co_freevars))
+        key = (id(frame.f_code), self.is_in_graph, *(it if type(it) is str else id(it) for it in given))
+        call = self._current = self.real_calls.setdefault(key, RealCall(frame, arguments, self.is_in_graph))
+        return call, self._until_return(frame, end)

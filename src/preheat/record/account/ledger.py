@@ -1,0 +1,244 @@
+"""Writes a fact for each object of a trace, so that another process can tell whether it would look the same."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import inspect
+import re
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from preheat.entry.guards import Probe
+from preheat.errors import NotReplayable
+from preheat.record.account import answers, orders, trackers
+from preheat.record.account.census import Census, Seen
+from preheat.record.account.sightings import Sightings
+from preheat.record.account.trackers import Depth
+from preheat.record.backend import Built
+from preheat.record.guards import Translator
+from preheat.record.paths import escaped, is_process_group
+from preheat.replay import frames
+from preheat.replay.fingerprint import (
+    BUILTINS,
+    NATIVE_CALLABLES,
+    by_name,
+    is_native_class,
+    literal,
+    without_dynamo_patch,
+    wrapped_functions,
+)
+from preheat.replay.origins import home_of, is_fixed
+from preheat.replay.outline import HOOK_TABLES, MODULE_TABLES, attributes, name_code
+
+_NO_IDENTITY = (tuple, frozenset, str, bytes, slice, types.MethodType, types.MappingProxyType, *NATIVE_CALLABLES)
+_NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_TREE_MODULES = re.compile(r"torch\.utils\._(cxx_)?pytree|torch\._dynamo\.polyfills\.pytree|optree\b")
+
+
+def account(
+    guards: Translator,
+    sightings: Sightings,
+    traced: Sequence[types.CodeType],
+    graphs: Sequence[Built],
+    walked: set[int],
+) -> None:
+    """Adds the facts, or raises NotReplayable. ``walked`` holds the ids of untraced code that the settings cover."""
+    sightings.calls.check()
+    census = Census(guards.table, sightings, traced)
+    asked = answers.Answers(guards, census, graphs, walked)
+    census.locate(asked.objects_to_locate())
+    guards.know_names(map(name_code, census.names))
+    ledger = _Ledger(guards, census)
+    ledger.write()
+    asked.write()
+    orders.write(guards, census, ledger.module_tables)
+    read = [leaf for path in census.literals for leaf in frames.leaves(guards.values[path])]
+    sightings.addresses.check(read, census.texts.difference(each for each in read if type(each) is str))
+
+
+class _Ledger:
+    def __init__(self, guards: Translator, census: Census) -> None:
+        self.guards = guards
+        self.table = guards.table
+        self.census = census
+        self.guarded = guards.guarded_values()
+        modules = [attributes(it.value) for it in census.objects.values() if isinstance(it.value, torch.nn.Module)]
+        # A module's shape covers these, which spares a large model thousands of facts.
+        self.module_tables = {id(state.get(name)) for state in modules for name in (*MODULE_TABLES, *HOOK_TABLES)}
+        self.classes: dict[int, int] = {}
+        self.functions: dict[int, int] = {}
+        self._members: set[int] = set()
+
+    def write(self) -> None:
+        census = self.census
+        self._builtins()
+        compared = {id(seen.value) for seen in map(census.seen_through, census.sightings.compared.values()) if seen}
+        changes_tables = any(map(self._is_changed_table, census.sightings.containers.dicts.values()))
+        for seen in list(census.objects.values()):
+            if id(seen.value) in self.module_tables and seen.depth < Depth.WHOLE and not changes_tables:
+                continue
+            has_identity = id(seen.value) in compared or not isinstance(seen.value, _NO_IDENTITY)
+            for number, path in enumerate(seen.paths):
+                if has_identity:
+                    self.guards.note_identity(path)
+                if literal(seen.value) is None and not (has_identity and number):
+                    self._object(path, seen)
+        for path in census.literals.keys() - self.guarded:
+            self.guards.fact(path, Probe.WHOLE)
+        for path in census.passed:
+            self.guards.fact(path, Probe.ORDER if hasattr(self.table.values[path], "keys") else Probe.SHAPE)
+        self._attributes()
+        self._scopes()
+        self._registries()
+
+    def _is_changed_table(self, use: Any) -> bool:
+        is_changed = getattr(vars(use.tracker).get("mutation_type"), "is_modified", False)
+        path = self.census.path_of_source(use.tracker.source) if is_changed else None
+        return path is not None and id(self.table.values[path]) in self.module_tables
+
+    def _object(self, path: int, seen: Seen) -> None:
+        value, guards = seen.value, self.guards
+        if isinstance(value, type):
+            self._class(path)
+        elif isinstance(value, torch.Tensor):
+            self._class(self.table.add("type({0})", path), only_if_new=True)
+            if id(value) not in guards.tensors and path not in self.guarded:
+                guards.fact(path, Probe.RESULT)
+        elif seen.depth is Depth.GUARDED or is_process_group(value) or id(value) in self.module_tables:
+            if seen.depth is Depth.WHOLE and id(value) in self.module_tables:
+                guards.fact(path, Probe.WHOLE)
+        elif isinstance(value, (types.ModuleType, *NATIVE_CALLABLES)):
+            if path not in self.guarded:
+                guards.fact(path, Probe.WHOLE)
+        elif type(without_dynamo_patch(value)) is types.FunctionType:
+            self._function(path, seen.depth)
+        else:
+            guards.fact(path, Probe.WHOLE if seen.depth is Depth.WHOLE else Probe.SHAPE)
+            if by_name(value) is None and (not is_fixed(home_of(value)) or not is_native_class(type(value))):
+                self._class(self.table.add("type({0})", path))
+
+    def _function(self, path: int, depth: Depth) -> None:
+        function = self.table.values[path]
+        self.functions[id(function)] = path
+        self.guards.fact(path, Probe.FUNCTION)
+        if depth is Depth.WHOLE:
+            self.guards.fact(path, Probe.WHOLE)
+        elif not is_fixed(home_of(function)):
+            self.guards.fact(path, Probe.SHAPE)
+
+    def _class(self, path: int, only_if_new: bool = False) -> None:
+        kind = self.table.values[path]
+        if only_if_new and id(kind) in self.classes:
+            return
+        self.guards.note_identity(path)
+        if id(kind) in self.classes:
+            return
+        self.classes[id(kind)] = path
+        if path not in self.guarded:
+            self.guards.fact(path, Probe.CLASS)
+        if not is_fixed(home_of(type(kind))):
+            self._class(self.table.add("type({0})", path))
+        for index, base in enumerate(kind.__mro__):
+            if id(base) not in self._members:
+                self._members.add(id(base))
+                for name in filter(self._is_read_member(base), vars(base)):
+                    member = f"vars({{0}}.__mro__[{index}])[{escaped(repr(name))}]"
+                    self.guards.fact(self.table.add(member, path), Probe.WHOLE)
+
+    def _is_read_member(self, owner: type) -> Any:
+        """Returns a test for the data members that Dynamo can have read without wrapping them.
+
+        A class's own fingerprint knows them by type only, since most are tables that no trace reads.
+        """
+        is_own = not is_fixed(home_of(owner))
+
+        def test(name: str) -> bool:
+            member = vars(owner)[name]
+            if isinstance(member, (types.FunctionType, type, *NATIVE_CALLABLES)) or wrapped_functions(member):
+                return False
+            if name.startswith("__") and not is_own:
+                return False
+            is_wrapped = id(member) in self.census.objects and self.census.objects[id(member)].paths
+            is_read = name in self.census.names or name == "_member_map_"
+            return is_read and not is_wrapped and (literal(member) is None or name == "__doc__")
+
+        return test
+
+    def _builtins(self) -> None:
+        """Dynamo gives no source to a built-in that cannot be called, nor guards that no global hides a new one."""
+        for (name, _), scope in self.census.sightings.builtins.items():
+            path = self.table.item(self.table.add("B"), escaped(repr(name)))
+            if not callable(self.table.values[path]):
+                self.census.at(path, Depth.WHOLE)
+            if name not in BUILTINS or home_of(self.table.values[path]) != "builtins":
+                self._answer(f"{escaped(repr(name))} in {{0}}", self.table.locate(scope))
+
+    def _answer(self, template: str, *paths: int) -> None:
+        self.guards.fact(self.table.add(template, *paths), Probe.ANSWER)
+
+    def _attributes(self) -> None:
+        """Covers the attributes that were asked of objects whose shape is not compared, or does not hold them."""
+        for (_, name), tracker in self.census.sightings.asked.items():
+            kind = trackers.short_name(type(tracker))
+            if kind in ("FrameSummary", "Frame") or (kind == "Traceback" and name != "tb_next"):
+                raise NotReplayable("it reads file names or line numbers from a traceback")
+            seen = self.census.seen_through(tracker)
+            if seen is None or not seen.paths or literal(seen.value) is not None:
+                continue
+            value, path, quoted = seen.value, next(iter(seen.paths)), escaped(repr(name))
+            on_class = inspect.getattr_static(type(value), name, None)
+            if isinstance(value, type) and name == "__subclasses__":
+                self._answer("subclasses({0})", path)
+            elif isinstance(value, type | types.FunctionType | types.CodeType) and _is_native_field(value, name):
+                self._answer(f"outcome(getattr, {{0}}, {quoted})", path)
+            elif on_class is None and _has_no_shape(value) and not self.table.has(f"{{0}}.{name}", path):
+                self._answer(f"hasattr({{0}}, {quoted})", path)
+
+    def _scopes(self) -> None:
+        """Dynamo reads a cell or a module's globals once, by the first path to them. They must still be shared so."""
+        functions = {path: self.table.values[path] for path in self.functions.values()}
+        own = {path: function for path, function in functions.items() if not is_fixed(home_of(function))}
+        scopes = [self.table.add("{0}.__globals__", path) for path in own]
+        for name in dict.fromkeys(map(home_of, own.values())):
+            if (module := self.table.of_module(name)) is not None:
+                scopes.append(self.table.add("vars({0})", module))
+        frame_cells = self.table.values[self.table.add("C")] or ()
+        holders = collections.Counter(id(cell) for it in functions.values() for cell in it.__closure__ or ())
+        holders.update(map(id, frame_cells))
+        for path, function in functions.items():
+            for index, cell in enumerate(function.__closure__ or ()):
+                if holders[id(cell)] > 1 or (path in own and function.__code__.co_freevars[index] != "__class__"):
+                    scopes.append(self.table.add(f"{{0}}.__closure__[{index}]", path))
+        if scopes:
+            scopes += [self.table.add("G"), *(self.table.add(f"C[{index}]") for index in range(len(frame_cells)))]
+        for path in scopes:
+            self.guards.note_identity(path)
+
+    def _registries(self) -> None:
+        own = [path for path in self.classes.values() if not is_fixed(home_of(self.table.values[path]))]
+        if len(own) > 1:
+            self._answer(f"lineage({_slots(own)})", *own)
+        homes: Iterable[str] = (home_of(seen.value) for seen in self.census.objects.values())
+        if any(map(_TREE_MODULES.match, homes)):
+            for path in self.classes.values():
+                with contextlib.suppress(TypeError):  # A class that cannot be hashed cannot be registered.
+                    hash(self.table.values[path])
+                    self._answer("tree_roles({0})", path)
+
+
+def _slots(paths: Sequence[int]) -> str:
+    return ", ".join(f"{{{slot}}}" for slot in range(len(paths)))
+
+
+def _is_native_field(value: Any, name: str) -> bool:
+    holder = type if isinstance(value, type) else type(value)
+    return isinstance(vars(holder).get(name), _NATIVE_FIELDS) and name not in ("__dict__", "__code__", "__globals__")
+
+
+def _has_no_shape(value: Any) -> bool:
+    is_torch_callable = callable(value) and not isinstance(value, type | torch.nn.Module) and is_fixed(home_of(value))
+    return is_torch_callable or isinstance(value, types.ModuleType | torch.Tensor)

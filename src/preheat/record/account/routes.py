@@ -1,0 +1,140 @@
+"""Finds paths to the objects that Dynamo wrapped without a source.
+
+It got each from an object that it had already: a class's member, a function's default or cell, an item of one of
+those. Which of them it used is not known, so every way to the object is reported.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from preheat.errors import NotReplayable
+from preheat.record.paths import PathTable, as_source, escaped
+from preheat.replay.fingerprint import cells, literal
+from preheat.replay.origins import home_of, is_compiler, is_fixed
+from preheat.replay.outline import SEQUENCES, attributes
+
+_MAX_DEPTH = 10
+_MAX_OBJECTS = 50_000
+# The tables of a class that Dynamo reads with no traced line naming them.
+_READ_DIRECTLY = ("__dataclass_fields__", "_member_map_", "_field_defaults")
+_PARTS = {
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    collections.defaultdict: ("default_factory",),
+    types.GenericAlias: ("__origin__", "__args__"),
+    types.UnionType: ("__args__",),
+    slice: ("start", "stop", "step"),
+}
+
+
+@dataclass
+class Step:
+    """An object, and how it is reached: by a path that exists, or from its holder by a template."""
+
+    value: Any
+    path: int | None = None
+    holder: Step | None = None
+    template: str = ""
+    depth: int = 0
+
+    def added_to(self, table: PathTable) -> int:
+        if self.path is None:
+            assert self.holder is not None
+            self.path = table.add(self.template, self.holder.added_to(table))
+        return self.path
+
+    def holders(self) -> Iterator[Step]:
+        if self.holder is not None:
+            yield self.holder
+            yield from self.holder.holders()
+
+
+def _item(name: str, container: str = "attributes") -> str:
+    return f"{container}({{0}})[{escaped(repr(name))}]"
+
+
+def _items(value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict | types.MappingProxyType):
+        fetch = "dict_item({{0}}, {})" if issubclass(kind, dict) else "{{0}}[{}]"
+        for index, (key, held) in enumerate(dict.items(value) if issubclass(kind, dict) else value.items()):
+            try:
+                yield fetch.format(escaped(as_source(key))), held
+            except NotReplayable:
+                yield f"list({{0}})[{index}]", key
+                yield f"list({{0}}.values())[{index}]", held
+    elif issubclass(kind, (*SEQUENCES, set, frozenset)):
+        base: Any = next(each for each in (*SEQUENCES, set, frozenset) if issubclass(kind, each))
+        fetch = "{{0}}[{}]" if kind in SEQUENCES else "list({{0}})[{}]"
+        yield from ((fetch.format(index), held) for index, held in enumerate(base.__iter__(value)))
+
+
+def parts_of(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yields what an object holds, each with the template that fetches it. A class yields the members in ``names``."""
+    kind = type(value)
+    if issubclass(kind, type):
+        yield "type({0})", kind
+        for index, base in enumerate(value.__mro__[1:], 1):
+            yield f"{{0}}.__mro__[{index}]", base
+        for name, member in vars(value).items():
+            if (
+                name in names
+                or name in _READ_DIRECTLY
+                or (name.startswith("__") and (callable(member) or hasattr(member, "__get__")))
+            ):
+                yield _item(name, "vars"), member
+        return
+    if kind is types.FunctionType:
+        for name in ("__defaults__", "__kwdefaults__", "__code__", *({"__annotations__"}.intersection(names))):
+            yield f"{{0}}.{name}", getattr(value, name)
+        for name, held in cells(value).items():
+            yield f"{{0}}.__closure__[{value.__code__.co_freevars.index(name)}].cell_contents", held
+    else:
+        yield "type({0})", kind
+    for base, fields in _PARTS.items():
+        yield from ((f"{{0}}.{name}", getattr(value, name)) for name in fields if issubclass(kind, base))
+    yield from _items(value)
+    if not issubclass(kind, types.ModuleType | staticmethod | classmethod):
+        yield from ((_item(name), held) for name, held in attributes(value).items() if type(name) is str)
+
+
+def search(
+    roots: Iterable[Step], wanted: Collection[int], closed: Collection[int], names: Collection[str]
+) -> Iterator[Step]:
+    """Yields each step from a reachable object to one whose id is in ``wanted``. It enters none in ``closed``."""
+    waiting = collections.deque(roots)
+    seen = {id(step.value): step.value for step in waiting}
+    while waiting and len(seen) < _MAX_OBJECTS:
+        holder = waiting.popleft()
+        for template, value in parts_of(holder.value, names):
+            step = Step(value, None, holder, template, holder.depth + 1)
+            if id(value) in wanted:
+                yield step
+            elif literal(value) is not None or not _leads_on(step):
+                continue
+            if id(value) not in seen and id(value) not in closed and step.depth < _MAX_DEPTH:
+                seen[id(value)] = value
+                waiting.append(step)
+
+
+def _leads_on(step: Step) -> bool:
+    """Returns False for what Dynamo cannot have passed through without wrapping it."""
+    kind = type(step.value)
+    if issubclass(kind, type):
+        return step.template == "type({0})" or step.template.startswith("{0}.__mro__")
+    if kind is types.FunctionType and is_fixed(home_of(step.value)):
+        return False
+    return not (issubclass(kind, torch.Tensor | torch.nn.Module | types.ModuleType) or is_compiler(home_of(step.value)))

@@ -1,0 +1,247 @@
+"""Watches one attempt of Dynamo's to trace a frame, and keeps each real object that it looked at."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch._dynamo import utils, variables
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import builder, functions, object_protocol
+from torch._dynamo.variables.base import VariableTracker, VariableTrackerMeta
+
+from preheat.record import compat
+from preheat.record.account import containers
+from preheat.record.account.addresses import Addresses
+from preheat.record.account.calls import CallWatcher, OnReturn
+from preheat.record.account.containers import ContainerUses
+from preheat.record.containment import Containment
+from preheat.replay.compat import Frame
+from preheat.replay.fingerprint import literal
+from preheat.replay.origins import home_of, is_fixed
+from preheat.replay.torch_loader import replaced
+
+# The built-ins that can show more of an object than Dynamo wraps.
+_REVEALING_BUILTINS = (str, repr, format, ascii)
+
+
+@dataclass
+class FoldedCall:
+    """A call that Dynamo answered while it traced. Arguments and result are trackers."""
+
+    function: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    result: Any = None
+
+
+@dataclass
+class Sightings:
+    trackers: list[Any] = field(default_factory=list)
+    # Source, object and tracker, for each object that was wrapped with a source.
+    wrapped: list[tuple[Any, Any, Any]] = field(default_factory=list)
+    unsourced: dict[int, Any] = field(default_factory=dict)
+    # Trackers whose real object Dynamo took out, to compute with it.
+    unwrapped: dict[int, Any] = field(default_factory=dict)
+    # Trackers that ``is`` was applied to.
+    compared: dict[int, Any] = field(default_factory=dict)
+    # A tracker, and an attribute that it was asked for, by the tracker's id and the name.
+    asked: dict[tuple[int, str], Any] = field(default_factory=dict)
+    # Attributes and methods of tensors that gave something other than a tensor.
+    tensor_questions: set[str] = field(default_factory=set)
+    # The globals of the code that loaded each built-in.
+    builtins: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
+    folded: list[FoldedCall] = field(default_factory=list)
+    # Calls of functions that are marked constant, each with its real result.
+    constant_calls: list[FoldedCall] = field(default_factory=list)
+    containers: ContainerUses = field(default_factory=ContainerUses)
+    calls: CallWatcher = field(init=False)
+    addresses: Addresses = field(init=False)
+    _of_interest: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.calls = calls = CallWatcher(lambda value: id(value) in self._of_interest)
+        self.addresses = Addresses(calls)
+        calls.hook(object_protocol.generic_hash, lambda *arguments: self.addresses.note_result)
+        calls.hook(VariableTracker.__init__, self.trackers.append)
+        calls.hook(VariableTracker.clone, self.containers.note_copy)
+        calls.hook(builder.VariableBuilder.__call__, self._wrapping)
+        calls.hook(builder.SourcelessBuilder.create, lambda tracer, value: self._without_source(value))
+        calls.hook(variables.ConstantVariable.create, self._constant)
+        calls.hook(object_protocol.vt_identity_compare, self._comparing)
+        calls.hook(InstructionTranslatorBase.call_function, self._any_call)
+        calls.hook(InstructionTranslatorBase.load_builtin_from_argval, self._loading_builtin)
+        calls.hook(OutputGraph.compile_subgraph, self._finishing)
+        calls.hook(utils.run_node, self._running_node)
+        for kind in VariableTrackerMeta.all_subclasses:
+            for method, hook in self._hooks_for(kind).items():
+                if method in vars(kind):
+                    calls.hook(vars(kind)[method], hook)
+        calls.ignore_below(_call_unwatched)
+
+    def _hooks_for(self, kind: type) -> dict[str, Callable[..., OnReturn | None]]:
+        if issubclass(kind, variables.LazyVariableTracker):
+            return {}
+        hooks: dict[str, Callable[..., OnReturn | None]]
+        hooks = dict.fromkeys((compat.GET_ATTRIBUTE, "call_obj_hasattr", "call_method"), self._asking)
+        if issubclass(kind, variables.UserDefinedObjectVariable):
+            hooks |= dict.fromkeys(("as_python_constant", "guard_as_python_constant"), self._unwrapping)
+        if issubclass(
+            kind, (compat.BuiltinTracker, variables.SkipFunctionVariable, variables.TorchInGraphFunctionVariable)
+        ):
+            hooks["call_function"] = self._calling
+        return hooks
+
+    def _note(self, value: Any) -> None:
+        if not is_fixed(home_of(value)) or not (literal(value) or issubclass(type(value), type)):
+            self._of_interest.add(id(value))
+            if not is_fixed(home_of(type(value))):
+                self._of_interest.add(id(type(value)))
+
+    def _wrapping(self, wrapper: Any, value: Any) -> OnReturn:
+        source = wrapper.source
+        self._note(value)
+        return lambda tracker: tracker is None or self.wrapped.append((source, value, tracker))  # type: ignore[return-value]
+
+    def _without_source(self, value: Any) -> None:
+        if not issubclass(type(value), VariableTracker):
+            self.unsourced[id(value)] = value
+            self._note(value)
+
+    def _constant(self, value: Any) -> None:
+        if issubclass(type(value), list | set | frozenset):
+            self._without_source(value)
+
+    def _any_call(self, *arguments: Any) -> None:
+        self.containers.note_call(*arguments)
+        self.addresses.note_call(*arguments)
+
+    def _comparing(self, *pair: Any) -> None:
+        # Dynamo also tries identity as a short cut to equality.
+        if InstructionTranslator.current_tx().output.current_tx.current_instruction.opname == "IS_OP":
+            self.compared.update((id(each), each) for each in pair)
+
+    def _loading_builtin(self, tracer: Any, name: str) -> None:
+        self.builtins[name, id(tracer.f_globals)] = tracer.f_globals
+
+    def _finishing(self, *arguments: Any) -> None:
+        self.containers.is_finishing = True
+
+    def _running_node(self, *arguments: Any) -> OnReturn:
+        outer, self.calls.is_in_graph = self.calls.is_in_graph, True
+        return lambda result: setattr(self.calls, "is_in_graph", outer)
+
+    def _asking(self, tracker: Any, tracer: Any = None, name: Any = None, *rest: Any) -> OnReturn | None:
+        if type(name) is not str:
+            return None
+        if name == "__hash__":
+            return self.addresses.note_result
+        self.asked[id(tracker), name] = tracker
+
+        def answered(result: Any) -> None:
+            if name == "_base" or is_about_tensor(result):
+                self.tensor_questions.add(name)
+
+        return answered if issubclass(type(tracker), variables.TensorVariable) else None
+
+    def _unwrapping(self, tracker: Any) -> OnReturn:
+        def returned(result: Any) -> None:
+            if result is vars(tracker).get("value"):
+                self.unwrapped[id(tracker)] = tracker
+
+        return returned
+
+    def _calling(self, callee: Any, tracer: Any, args: Any, kwargs: Any) -> OnReturn | None:
+        function = containers.function_behind(callee)
+        if function is id:
+            return self.addresses.note_result
+        if isinstance(callee, compat.BuiltinTracker) and not any(function is each for each in _REVEALING_BUILTINS):
+            return None
+        call = FoldedCall(function, list(args), dict(kwargs))
+        self.folded.append(call)
+        return functools.partial(setattr, call, "result")
+
+    def taking_as_constant(self, take: Any, tracer: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        call = FoldedCall(function, list(args), dict(kwargs))
+        self.constant_calls.append(call)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            call.result = _call_unwatched(function, args, kwargs)
+            return call.result
+
+        return take(tracer, run, name, args, kwargs)
+
+
+def _call_unwatched(function: Any, args: Any, kwargs: Any) -> Any:
+    """What a function that is marked constant reads does not matter: it is called again, and its result compared."""
+    return function(*args, **kwargs)
+
+
+def is_about_tensor(result: Any) -> bool:
+    """Returns True if a tracker that a tensor gave is an answer that Dynamo has folded."""
+    kind = type(result)
+    if issubclass(kind, variables.BaseListVariable):
+        return any(map(is_about_tensor, result.items))
+    return issubclass(kind, (variables.ConstantVariable, variables.SymNodeVariable, variables.UntypedStorageVariable))
+
+
+@contextlib.contextmanager
+def watching(frame: Frame, containment: Containment, on_attempt: Callable[[Sightings], None]) -> Iterator[None]:
+    """Gives ``on_attempt`` new sightings each time that Dynamo starts on the frame."""
+    create, run = InstructionTranslator.__init__, InstructionTranslatorBase.run
+    call_back_end, take_as_constant = OutputGraph.call_user_compiler, functions.invoke_and_store_as_constant
+    current: list[Sightings] = []
+    roots: list[Any] = []
+
+    def creating(tracer: Any, instructions: Any, code: Any, *args: Any, **kwargs: Any) -> None:
+        if code is not frame.f_code:
+            # torch compiles an operator such as cond for its own ends. Those sources are not relative to our frame.
+            return _call_unwatched(create, (tracer, instructions, code, *args), kwargs)  # type: ignore[no-any-return]
+        current.clear()
+        with containment.step():
+            current.append(Sightings())
+            on_attempt(current[0])
+        roots[:] = [tracer]
+        with current[0].calls.watching() if current else contextlib.nullcontext():
+            create(tracer, instructions, code, *args, **kwargs)
+        return None
+
+    def running(tracer: Any) -> Any:
+        if not (current and tracer is roots[0]):
+            return _call_unwatched(run, (tracer,), {})
+        with current[0].calls.watching():
+            return run(tracer)
+
+    def calling_back_end(*args: Any, **kwargs: Any) -> Any:
+        with current[0].calls.paused() if current else contextlib.nullcontext():
+            return call_back_end(*args, **kwargs)
+
+    def taking(*args: Any, **kwargs: Any) -> Any:
+        if current and current[0].calls.is_in_torch:
+            return current[0].taking_as_constant(take_as_constant, *args, **kwargs)
+        return take_as_constant(*args, **kwargs)
+
+    def reading(note: Callable[[ContainerUses, Any, FrameType], None]) -> Callable[[Any, FrameType], None]:
+        def on_read(tracker: Any, reader: FrameType) -> None:
+            if current and current[0].calls.is_in_torch:
+                with current[0].calls.paused(), containment.step():
+                    note(current[0].containers, tracker, reader)
+
+        return on_read
+
+    with (
+        replaced(InstructionTranslator, "__init__", creating),
+        compat.overridden(InstructionTranslator, "run", running),
+        replaced(OutputGraph, "call_user_compiler", calling_back_end),
+        replaced(functions, "invoke_and_store_as_constant", taking),
+        compat.overridden(
+            variables.ConstDictVariable, "items", containers.watched_items(reading(ContainerUses.dict_read))
+        ),
+        compat.overridden(compat.SetTracker, "items", containers.watched_items(reading(ContainerUses.set_read))),
+    ):
+        yield
