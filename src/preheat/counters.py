@@ -27,6 +27,7 @@ class Reason(enum.StrEnum):
     CODE = "code"
     SETTINGS = "settings"
     TARGET = "target"
+    RELEASE = "release"
     DAMAGED = "damaged"
     QUARANTINED = "quarantined"
     UNTRUSTED = "untrusted"
@@ -60,6 +61,8 @@ class Stats:
     remote_hits: int = 0
     remote_uploads: int = 0
     remote_failures: dict[str, int] = field(default_factory=dict)
+    # Entries of an older recorder that a trace has confirmed. Each is also among the graph hits.
+    confirmed: int = 0
 
 
 class Tally:
@@ -69,12 +72,21 @@ class Tally:
         self._misses: collections.Counter[str] = collections.Counter()
         self._saved = 0.0
         self._kernels = 0
+        self._confirmed = 0
         self._remote_hits = 0
         self._remote_uploads = 0
         self._remote_failures: collections.Counter[str] = collections.Counter()
 
-    def add(self, outcome: str | None, reason: str | None, saved: float = 0.0, kernels_built: int = 0) -> None:
+    def add(
+        self,
+        outcome: str | None,
+        reason: str | None,
+        saved: float = 0.0,
+        kernels_built: int = 0,
+        confirmed: bool = False,
+    ) -> None:
         with self._lock:
+            self._confirmed += confirmed and outcome == Outcome.GRAPH_HIT
             self._saved += saved
             self._kernels += kernels_built
             if outcome is not None:
@@ -102,6 +114,7 @@ class Tally:
                 remote_hits=self._remote_hits,
                 remote_uploads=self._remote_uploads,
                 remote_failures=dict(self._remote_failures),
+                confirmed=self._confirmed,
             )
 
     def _renew_lock(self) -> None:

@@ -31,6 +31,10 @@ class NewerFormat(StoreError):
     """Stored bytes are whole, but were written by a later release."""
 
 
+class NewerRules(NewerFormat):
+    """A record is of a later recorder, or requires a feature that this release does not know."""
+
+
 class NotReplayable(PreheatError):
     """A result depends on something that another process could not check. The message says what."""
 

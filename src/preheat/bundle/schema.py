@@ -9,7 +9,7 @@ import msgspec
 from preheat.entry.digest import ContentDigest
 from preheat.entry.records import KINDS, Record
 from preheat.entry.target import Target
-from preheat.errors import Damaged
+from preheat.errors import Damaged, NewerRules
 from preheat.store.objects import open_record
 
 # Keys by artifact kind: the store's keys for a built-in kind, and the user's own for a registered one.
@@ -41,6 +41,9 @@ class Outline(Record, frozen=True, kw_only=True):
 
     target: Target | None = None
     program: ContentDigest | None = None
+    recorder: int = 1
+    requires: list[str] = msgspec.field(default_factory=list)
+    replaces: str = ""
     name: str = ""
     job: str | None = None
     of_kind: str = ""
@@ -50,7 +53,7 @@ class Outline(Record, frozen=True, kw_only=True):
 def outline_of(stored: bytes, key: str) -> Outline:
     try:
         return open_record(stored, key, Outline)
-    except Damaged:
+    except (Damaged, NewerRules):
         if store_kind(key) in (*KINDS, Artifact.kind, Use.kind):
             raise
         # Another kind may use these names for other things.

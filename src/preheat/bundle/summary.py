@@ -38,6 +38,8 @@ class Summary:
     signed_by: str | None
     runs_here: bool
     problems: list[str]
+    # Entries of an earlier release. They run here, but each process traces them until they are stored anew.
+    unconfirmed: int = 0
 
 
 def builds_in(

@@ -98,6 +98,8 @@ def inspect(args: argparse.Namespace) -> int:
             common.print_table(("built for", "frames", "runs here"), map(_row, summary.builds))
         verdict = "It will run on this machine." if summary.runs_here else "It will not run on this machine:"
         print(common.printable("\n  ".join([f"\n{verdict}", *summary.problems])))
+        if summary.unconfirmed:
+            print(f"{common.unconfirmed_text(summary.unconfirmed)}.")
     return int(args.require_runnable and not summary.runs_here)
 
 

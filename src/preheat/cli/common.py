@@ -89,5 +89,13 @@ def age_text(moment: float) -> str:
     return "just now"
 
 
+def unconfirmed_text(count: int) -> str:
+    entries = count_text(count, "entry", "entries")
+    return (
+        f"{entries} of an earlier release must be confirmed by a trace, which needs no compiler; "
+        "`preheat build SCRIPT` does that ahead of time"
+    )
+
+
 def count_text(count: int, noun: str, plural: str = "") -> str:
     return f"{count} {noun if count == 1 else plural or noun + 's'}"

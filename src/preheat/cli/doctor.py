@@ -46,7 +46,7 @@ def _compiler() -> Finding:
 
 
 def _store(has_torch: bool) -> Iterator[Finding]:
-    from preheat.entry.records import Entry
+    from preheat.entry.records import Entry, unconfirmed, unknown_rules
     from preheat.runtime import stores
     from preheat.store.cache import Cache
 
@@ -54,7 +54,7 @@ def _store(has_torch: bool) -> Iterator[Finding]:
     try:
         if folder.exists() and not folder.is_dir():
             raise StoreError(f"{folder} is not a folder")
-        entries = [entry for _, entry in Cache(stores.local()).every(Entry) if entry.program]
+        stored = dict(Cache(stores.local()).every(Entry))
     except (OSError, StoreError) as error:
         yield Finding("problem", "store", str(error))
         return
@@ -65,9 +65,13 @@ def _store(has_torch: bool) -> Iterator[Finding]:
     if has_torch:
         from preheat.replay.lookup import shortfalls
 
-        unusable = [found[0] for entry in entries if (found := shortfalls(entry.target))]
+        entries = [entry for entry in stored.values() if entry.program]
+        problems = (unknown_rules(entry) or next(iter(shortfalls(entry.target)), "") for entry in entries)
+        unusable = list(filter(None, problems))
         text = f"{len(entries) - len(unusable)} of {len(entries)} can run here" if entries else "none yet"
         yield Finding("note" if unusable else "ok", "entries", "; ".join([text, *dict.fromkeys(unusable)]))
+    if waiting := unconfirmed(stored):
+        yield Finding("note", "upgrade", common.unconfirmed_text(len(waiting)))
 
 
 def _remote() -> Finding:

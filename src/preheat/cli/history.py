@@ -23,7 +23,7 @@ def _chosen(events: Sequence[Event], args: argparse.Namespace) -> list[Event]:
 def _counted(events: Sequence[Event]) -> counters.Stats:
     tally = counters.Tally()
     for event in events:
-        tally.add(event.outcome, event.reason, event.saved, event.kernels_built)
+        tally.add(event.outcome, event.reason, event.saved, event.kernels_built, event.confirmed)
     return tally.snapshot()
 
 
@@ -62,6 +62,7 @@ def stats(args: argparse.Namespace) -> None:
     rows = [
         ("direct hits", total.direct_hits),
         ("graph hits", total.graph_hits),
+        *([("  confirmed", total.confirmed)] if total.confirmed else []),
         ("compiles", total.compiles),
         ("eager fallbacks", total.eager_fallbacks),
         ("misses", sum(total.misses.values())),
@@ -88,13 +89,15 @@ def why(args: argparse.Namespace) -> None:
     from preheat.runtime import stores
     from preheat.store import journal
 
-    misses = [event for event in _chosen(journal.read(stores.local().root), args) if event.reason]
+    events = _chosen(journal.read(stores.local().root), args)
+    misses = [event for event in events if event.reason or event.confirmed]
     shown = misses[-args.last :]
     if args.json:
         common.print_json([msgspec.structs.asdict(event) for event in shown])
         return
     if len(shown) < len(misses):
-        print(f"The last {len(shown)} of {len(misses)} misses; -n shows more.\n")
+        what = "misses and confirmations" if any(event.confirmed for event in misses) else "misses"
+        print(f"The last {len(shown)} of {len(misses)} {what}; -n shows more.\n")
     print(
         "\n\n".join(f"{_heading(it)}: {common.printable(journal.describe(it))}" for it in shown)
         or "No misses are recorded."

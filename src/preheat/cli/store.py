@@ -15,6 +15,7 @@ def ls(args: argparse.Namespace) -> None:
     """List the stored entries"""
     import msgspec
 
+    from preheat.entry import records
     from preheat.entry.records import Entry, Quarantine
     from preheat.runtime import stores
     from preheat.store.cache import Cache, blob_key, digest_in
@@ -25,6 +26,8 @@ def ls(args: argparse.Namespace) -> None:
     trusted_keys = settings.current().trusted_keys
     verifier = Verifier.of(trusted_keys)
     quarantined = {key.split("/")[1] for key, _ in cache.every(Quarantine)}
+    entries = dict(cache.every(Entry))
+    unconfirmed = records.unconfirmed(entries)
     listed = [
         {
             "id": digest_in(key)[:12],
@@ -33,9 +36,17 @@ def ls(args: argparse.Namespace) -> None:
             if entry.program in quarantined
             else "untrusted"
             if verifier and not verifier.trusts(cache.store, key)
+            else "later release"
+            if records.unknown_rules(entry)
+            else "unconfirmed"
+            if key in unconfirmed
+            else "replaced"
+            if entry.program and entry.recorder < records.RECORDER
             else "graph"
             if entry.program
             else f"{entry.action} (no graph)",
+            "recorder": entry.recorder,
+            "requires": entry.requires,
             "signatures": len(signature_keys(cache.store, key)),
             "inputs": entry.inputs,
             "target": msgspec.structs.asdict(entry.target),
@@ -43,7 +54,7 @@ def ls(args: argparse.Namespace) -> None:
             "compile_seconds": entry.seconds,
             "created": entry.created,
         }
-        for key, entry in sorted(cache.every(Entry), key=lambda pair: (pair[1].name, pair[1].created))
+        for key, entry in sorted(entries.items(), key=lambda pair: (pair[1].name, pair[1].created))
         if entry.program or args.all
     ]
     if args.json:
@@ -54,6 +65,8 @@ def ls(args: argparse.Namespace) -> None:
         common.print_table(
             ("frame", "inputs", "built for", "size", "compile", "stored"), map(_row, listed), right=[3, 4]
         )
+        if count := sum(entry["state"] == "unconfirmed" for entry in listed):
+            print(f"\n{common.unconfirmed_text(count)}.")
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:

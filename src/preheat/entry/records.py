@@ -3,12 +3,16 @@
 A record is the bytes ``PHR``, one byte of format version, and a MessagePack map. It is stored under
 ``<kind>/<lookup key>/<SHA-256 of its bytes>`` and never changed. ``blobs`` names every blob that it needs.
 A later release may add fields with defaults without raising the version.
+
+Records of code are written in version 2, so that a reader that knows nothing of ``requires`` passes over them.
+The other kinds are written in version 1, which every release reads.
 """
 
 from __future__ import annotations
 
 import enum
-from typing import ClassVar, TypeVar
+from collections.abc import Mapping
+from typing import ClassVar, Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -16,18 +20,36 @@ from msgspec import Struct
 from preheat.entry.digest import ContentDigest
 from preheat.entry.figures import Break, Figures
 from preheat.entry.guards import Guards
-from preheat.entry.target import Target
-from preheat.errors import Damaged, NewerFormat
+from preheat.entry.target import KNOWN_REQUIREMENTS, Target, requirements
+from preheat.errors import Damaged, NewerFormat, NewerRules
 
 MAGIC = b"PHR"
-VERSION = 1
+# The highest version that this release reads.
+VERSION = 2
 # Rises with each change to the rules that decide what an entry must check.
 RECORDER = 2
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     kind: ClassVar[str]
+    written_as: ClassVar[int] = 1
     blobs: list[ContentDigest] = []
+
+
+class CodeRecord(Record, frozen=True, kw_only=True):
+    """A record of something that is run."""
+
+    written_as = 2
+    target: Target
+    # The features that a reader must know. `encode` adds those that the target calls for.
+    requires: list[str] = []
+
+
+class Rules(Struct, frozen=True):
+    """The fields that keep their meaning in every release, and say whether the others can be read."""
+
+    recorder: int = 1
+    requires: list[str] = []
 
 
 class Action(enum.StrEnum):
@@ -37,16 +59,17 @@ class Action(enum.StrEnum):
     SKIP_ALL_BELOW = "skip all below"
 
 
-class Entry(Record, frozen=True, kw_only=True):
+class Entry(CodeRecord, frozen=True, kw_only=True):
     """One variant of one frame."""
 
     kind = "entries"
     name: str
     action: Action
     code: str
-    target: Target
     created: int
     recorder: int = 1
+    # The key of the entry of an older recorder that this one was traced for.
+    replaces: str = ""
     options: dict[str, str] = {}
     ambient: dict[str, str] = {}
     inputs: list[str] = []
@@ -62,11 +85,10 @@ class Entry(Record, frozen=True, kw_only=True):
     breaks: list[Break] = []
 
 
-class Graph(Record, frozen=True, kw_only=True):
+class Graph(CodeRecord, frozen=True, kw_only=True):
     """The compiled form of one traced graph."""
 
     kind = "graphs"
-    target: Target
     program: ContentDigest
     shape_guards: str
     mutated_inputs: list[int]
@@ -75,11 +97,10 @@ class Graph(Record, frozen=True, kw_only=True):
     tuned_for: int = 0
 
 
-class Kernel(Record, frozen=True, kw_only=True):
+class Kernel(CodeRecord, frozen=True, kw_only=True):
     """The binary of one C++ kernel: its only blob."""
 
     kind = "kernels"
-    target: Target
 
 
 class Tuning(Record, frozen=True, kw_only=True):
@@ -164,7 +185,9 @@ KINDS: dict[str, type[Record]] = {kind.kind: kind for kind in (Entry, Graph, Ker
 
 
 def encode(record: Record) -> bytes:
-    return MAGIC + bytes([VERSION]) + msgspec.msgpack.encode(record)
+    if isinstance(record, CodeRecord):
+        record = msgspec.structs.replace(record, requires=sorted({*record.requires, *requirements(record.target)}))
+    return MAGIC + bytes([record.written_as]) + msgspec.msgpack.encode(record)
 
 
 def decode(data: bytes, kind: type[R]) -> R:
@@ -172,7 +195,40 @@ def decode(data: bytes, kind: type[R]) -> R:
         raise Damaged("not a record")
     if data[len(MAGIC)] > VERSION:
         raise NewerFormat(f"it has format {data[len(MAGIC)]}, and this preheat reads up to {VERSION}; upgrade preheat")
-    return unpack(data[len(MAGIC) + 1 :], kind)
+    fields = data[len(MAGIC) + 1 :]
+    try:
+        return unpack(fields, kind)
+    except Damaged as fault:
+        # Later rules may give a field a value that our schema refuses. That is no damage.
+        try:
+            unknown = unknown_rules(unpack(fields, Rules))
+        except Damaged:
+            raise fault from None
+        raise (NewerRules(unknown) if unknown else fault) from None
+
+
+def unknown_rules(record: Record | Rules) -> str:
+    """Says why only a later release can use a record. Empty if this one can."""
+    if (recorder := getattr(record, "recorder", 1)) > RECORDER:
+        return f"it was made by recorder {recorder}, and this preheat has recorder {RECORDER}; upgrade preheat"
+    if unknown := [name for name in getattr(record, "requires", ()) if name not in KNOWN_REQUIREMENTS]:
+        return f"it requires {', '.join(unknown)}, which this preheat does not know; upgrade preheat"
+    return ""
+
+
+class _Recorded(Protocol):
+    @property
+    def program(self) -> ContentDigest | None: ...
+    @property
+    def recorder(self) -> int: ...
+    @property
+    def replaces(self) -> str: ...
+
+
+def unconfirmed(entries: Mapping[str, _Recorded]) -> set[str]:
+    """Returns the keys of the entries with a graph that an older recorder made, and that no other one replaces."""
+    older = {key for key, entry in entries.items() if entry.program and entry.recorder < RECORDER}
+    return older - {entry.replaces for entry in entries.values()}
 
 
 def pack(value: object) -> bytes:

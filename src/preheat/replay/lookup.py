@@ -13,7 +13,7 @@ from preheat.entry import records, target
 from preheat.entry.guards import Parts
 from preheat.entry.records import Action, Body, Entry, Quarantine
 from preheat.errors import Damaged, NotReplayable, StoreError
-from preheat.replay import ambient, bind, compat, explain, frames, likeness
+from preheat.replay import ambient, bind, compat, explain, frames, likeness, older
 from preheat.replay.compat import Frame
 from preheat.replay.explain import Comparison, Difference
 from preheat.replay.fingerprint import Fingerprinter, code_in_scope
@@ -67,9 +67,21 @@ class Candidate:
     entry: Entry
     cache: Cache
 
+    @property
+    def is_older(self) -> bool:
+        """Whether an older recorder made it. Its guards may let a change through, so it is never replayed."""
+        return self.entry.recorder < records.RECORDER
+
     @functools.cached_property
     def body(self) -> Body | None:
-        return records.unpack(self.cache.blob(self.entry.body), Body) if self.entry.body else None
+        if not self.entry.body:
+            return None
+        body = records.unpack(self.cache.blob(self.entry.body), Body)
+        return older.comparable_body(body) if self.is_older else body
+
+    @functools.cached_property
+    def parts(self) -> dict[str, Parts]:
+        return records.unpack(self.cache.blob(self.entry.parts), dict[str, Parts]) if self.entry.parts else {}
 
     @functools.cached_property
     def shortfalls(self) -> list[str]:
@@ -105,7 +117,7 @@ def is_quarantined(cache: Cache, program: str) -> bool:
 
 
 class Candidates:
-    """The entries under one frame's key, the most specific first."""
+    """The entries under one frame's key: this recorder's first, and then the most specific first."""
 
     def __init__(self, cache: Cache, key: str) -> None:
         self.cache = cache
@@ -118,7 +130,7 @@ class Candidates:
         listing = self.cache.find(Entry, self.key)
         known = {candidate.key: candidate for candidate in self.all}
         self.all = [known.get(key) or Candidate(key, entry, self.cache) for key, entry in listing.records.items()]
-        self.all.sort(key=lambda it: (it.entry.action is not Action.RUN, it.entry.dynamic_dims, -it.entry.created))
+        self.all.sort(key=lambda it: (_rank(it), it.entry.dynamic_dims, -it.entry.created))
         self.faults += listing.faults
 
     def fetch(self) -> bool:
@@ -138,23 +150,31 @@ class Candidates:
         """Among those of one model, the order stays as it is."""
         if len({tuple(it.entry.sketch) for it in self.all}) <= _MOST_MODELS_TRIED_BLINDLY:
             return list(self.all)
-        return sorted(
-            self.all,
-            key=lambda it: (it.entry.action is not Action.RUN, likeness.distance(it.entry.sketch, moment.sketch)),
-        )
+        return sorted(self.all, key=lambda it: (_rank(it), likeness.distance(it.entry.sketch, moment.sketch)))
 
     def hits(self, moment: Moment) -> Iterator[Hit]:
+        """Yields the entries that fit. One of an older recorder only says that a trace is worth making."""
+        is_comparable = True
         for candidate in self._likeliest_first(moment):
+            if not (is_comparable or candidate.is_older):
+                continue
             try:
                 if (hit := _try(candidate, moment)) is not None:
                     yield hit
             except Damaged as fault:
                 self.reject(candidate, fault)
             except NotReplayable:
-                return
+                is_comparable = False
+
+    def is_replaced(self, candidate: Candidate) -> bool:
+        return any(it.entry.replaces == candidate.key for it in self.all)
 
     def explain(self, moment: Moment) -> Miss:
-        likely = sorted(self.all, key=lambda it: (bool(it.shortfalls), it.entry.code != moment.code, -it.entry.created))
+        replaced = {it.entry.replaces for it in self.all}
+        likely = sorted(
+            (it for it in self.all if it.key not in replaced),
+            key=lambda it: (bool(it.shortfalls), it.entry.code != moment.code, -it.entry.created),
+        )
         compared, name = [], frames.identify(moment.frame).name
         for candidate in likely[:_MAX_EXPLAINED]:
             try:
@@ -182,6 +202,10 @@ class Candidates:
         return Miss(max((it.reason for it in nearest), key=order.index), texts, siblings, next(iter(fitting), None))
 
 
+def _rank(candidate: Candidate) -> tuple[bool, bool]:
+    return candidate.is_older, candidate.entry.action is not Action.RUN
+
+
 def _unknown_sizes(body: Body) -> int:
     return sum(each.sizes.count(None) for each in body.guards.tensors)
 
@@ -191,15 +215,26 @@ def _distance(found: list[Difference]) -> tuple[int, int]:
     return sum(it.reason is not Reason.SHAPE for it in found), len(found)
 
 
+def _live_options(candidate: Candidate, moment: Moment) -> Mapping[str, str]:
+    if not candidate.is_older:
+        return moment.options
+    return older.options(candidate.entry.options, lambda: moment.options, lambda: candidate.parts)
+
+
+def _live_ambient(candidate: Candidate, moment: Moment) -> Mapping[str, str]:
+    live = functools.partial(moment.ambient_for, candidate.entry)
+    return older.ambient(candidate.entry.ambient, live, lambda: candidate.parts) if candidate.is_older else live()
+
+
 def _try(candidate: Candidate, moment: Moment) -> Hit | None:
     entry, frame = candidate.entry, moment.frame
     if entry.code != moment.code or candidate.shortfalls:
         return None
     if entry.body is None:
         return Hit(candidate, None)
-    if entry.options != moment.options or (body := candidate.body) is None:
+    if entry.options != _live_options(candidate, moment) or (body := candidate.body) is None:
         return None
-    if not bind.arguments_fit(body.guards, frame) or entry.ambient != moment.ambient_for(entry):
+    if not bind.arguments_fit(body.guards, frame) or entry.ambient != _live_ambient(candidate, moment):
         return None
     bound = bind.bind(body, frame, moment.prints)
     return None if bound is None else Hit(candidate, bound)
@@ -212,10 +247,9 @@ def _differences(candidate: Candidate, moment: Moment) -> list[Difference]:
     if entry.code != moment.code:
         name = frames.identify(frame).name.removesuffix(" (resumed)")
         return [Difference(Reason.CODE, f"{name} was edited ({explain.place(frame.f_code)})")]
-    parts = records.unpack(candidate.cache.blob(entry.parts), dict[str, Parts]) if entry.parts else {}
-    comparison = Comparison(parts, moment.prints)
+    comparison = Comparison(candidate.parts, moment.prints)
     try:
-        states = [(entry.options, moment.options), (entry.ambient, moment.ambient_for(entry))]
+        states = [(entry.options, _live_options(candidate, moment)), (entry.ambient, _live_ambient(candidate, moment))]
     except NotReplayable as error:
         return [Difference(Reason.UNSUPPORTED, str(error))]
     found = [

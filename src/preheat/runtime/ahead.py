@@ -31,6 +31,13 @@ def _traces() -> int:
     return now.compiles + now.graph_hits
 
 
+def _outcome_since(before: counters.Stats) -> str:
+    now = counters.stats()
+    if _traces() - now.confirmed > before.compiles + before.graph_hits - before.confirmed:
+        return "compiled"
+    return "confirmed" if now.confirmed > before.confirmed else "loaded"
+
+
 def _sources(signature: Signature) -> set[tuple[str, bool]]:
     return {(source, isinstance(value, histogram.Shape)) for source, value in signature}
 
@@ -99,10 +106,10 @@ class Session:
             yield from ((it, self._contained(it, lambda variant: self._without_running(call, variant))) for it in plan)
             return
         collectives = ranks.collectives_so_far()
-        mine = self._compile_own_share(call, general) if self.is_build else []
+        mine = self._compile_own_share(call, general) if self.is_build else {}
         for variant in general:
             outcome, detail = self._contained(variant, lambda it: self._general(call, it))
-            yield variant, ("compiled" if outcome == "loaded" and variant in mine else outcome, detail)
+            yield variant, (mine.get(variant.typical, outcome) if outcome == "loaded" else outcome, detail)
         own_static = ranks.own_share(static) if self.is_build else static
         for variant in static:
             if ranks.collectives_so_far() != collectives:
@@ -117,21 +124,23 @@ class Session:
         # DistributedDataParallel sends its buffers before any graph is reached.
         if variant.static or any(hasattr(type(each), "_sync_buffers") for each in call.objects()):
             return "skipped", "call preheat.profile.exchange() first, so that every rank makes the same calls"
-        before = _traces()
+        before = counters.stats()
         call.compile_only(variant.typical)
-        return "compiled" if _traces() > before else "loaded", "its first graph; preheat.profile.exchange() allows more"
+        return _outcome_since(before), "its first graph; preheat.profile.exchange() allows more"
 
-    def _compile_own_share(self, call: Call, general: Sequence[Variant]) -> list[Variant]:
+    def _compile_own_share(self, call: Call, general: Sequence[Variant]) -> dict[Signature, str]:
         """Ranks compile different variants here, so none may run one: it could hold a collective."""
-        share, compiled = ranks.own_share(general), []
+        share = ranks.own_share(general)
+        outcomes: dict[Signature, str] = {}
         # What runs before the first frame may hold one too, so every rank makes as many calls.
         for turn in range(ranks.turns(len(general))):
-            variant, before = (share or general)[min(turn, max(len(share) - 1, 0))], _traces()
+            variant, before = (share or general)[min(turn, max(len(share) - 1, 0))], counters.stats()
             # Whatever fails here fails again when the variant is run, and is reported then.
             with contextlib.suppress(Exception):
                 call.compile_only(variant.typical)
-            compiled += [variant] * (_traces() > before)
-        return compiled
+            if (outcome := _outcome_since(before)) != "loaded":
+                outcomes[variant.typical] = outcome
+        return outcomes
 
     def _contained(self, variant: Variant, step: Callable[[Variant], tuple[str, str]]) -> tuple[str, str]:
         """The function may refuse made-up arguments. The real call still runs, and raises for itself."""
@@ -147,7 +156,7 @@ class Session:
             return ("failed", problem) if variant.calls else ("skipped", f"never seen, and it raised {problem}")
 
     def _general(self, call: Call, variant: Variant) -> tuple[str, str]:
-        before, fallbacks = _traces(), counters.stats().eager_fallbacks
+        before, counted = _traces(), counters.stats()
         call.again(variant.typical)
         # Guards may split a variant. Its edges show most such splits, and its other signatures the rest.
         room = _traces() + call.region.room
@@ -164,15 +173,22 @@ class Session:
                 return "failed", "each of its signatures needs a graph of its own"
             if signature not in tried:
                 call.again(signature)
-        if counters.stats().eager_fallbacks > fallbacks:
+        if counters.stats().eager_fallbacks > counted.eager_fallbacks:
             return "failed" if variant.calls else "skipped", "it is not stored, and cannot be compiled here"
-        return "compiled" if _traces() > before else "loaded", ""
+        return _outcome_since(counted), ""
 
     def _static(self, call: Call, variant: Variant) -> tuple[str, str]:
         call.again(variant.typical)
         if call.region.has_static_variant(variant.typical):
             return "loaded", ""
         cache, compiler = stores.current(), shutil.which(os.environ.get("CXX", "g++"))
+        if cache is not None and call.region.has_unconfirmed_static(variant.typical):
+            # The general variant serves these sizes, so no ordinary call would ever reach the older entry.
+            call.again(variant.typical, call.region.for_confirming(cache))
+            call.region.notice_new_entries()
+            call.again(variant.typical)
+            if call.region.has_static_variant(variant.typical):
+                return "confirmed", ""
         if cache is None or cache.readonly or compiler is None or call.region.on_miss() != "compile":
             return "skipped", "it is not stored, and cannot be built here"
         outcome = trials.try_static(call, variant.typical, cache)

@@ -11,14 +11,16 @@ from typing import Any
 from preheat import settings
 from preheat.counters import Outcome, Reason
 from preheat.entry.digest import of_inputs
+from preheat.errors import NewerFormat
 from preheat.notices import warn_once
 from preheat.record import kernels
+from preheat.record.dynamo import Traced
 from preheat.record.order import Order
 from preheat.record.steering import Steering
 from preheat.replay import compat
 from preheat.replay.lookup import Miss
 from preheat.runtime import events, guidance, ranks, stores
-from preheat.runtime.missing import event_for, explained, is_damage
+from preheat.runtime.missing import event_for, explained, is_damage, passed_over
 from preheat.runtime.serve import Visit
 
 
@@ -72,20 +74,32 @@ def _compile(visit: Visit, **sharing: Any) -> Any:
     if traced.key:
         # Should this process bind the entry later, for other objects, that is no further variant.
         visit.history.served[traced.key] = None
+    report(visit, traced, miss)
+    return traced.verdict
+
+
+def costs(visit: Visit, traced: Traced) -> dict[str, Any]:
+    """Returns the fields that the event of any trace has."""
+    seconds = round(time.perf_counter() - visit.started, 2)
+    return {"seconds": seconds, "saved": traced.saved, "kernels_built": traced.kernels_built}
+
+
+def report(visit: Visit, traced: Traced, miss: Miss) -> None:
+    """Reports a miss that has cost a trace, and the faults that the trace met."""
     if traced.outcome is not None:
-        if traced.unstored and not traced.errors:
+        if traced.unstored and all(isinstance(error, NewerFormat) for error in traced.errors):
             miss.reason = Reason.UNSUPPORTED
+        elif traced.outcome is not Outcome.GRAPH_HIT and (later := passed_over(traced.errors)):
+            # A graph or a kernel that is stored could not be used, which cost more than the entry's difference.
+            miss = Miss(Reason.RELEASE, list(dict.fromkeys([*miss.differences, *later])))
         if any(map(is_damage, traced.errors)):
             miss.reason = Reason.DAMAGED
-        seconds = round(time.perf_counter() - visit.started, 2)
-        details = {"unstored": traced.unstored, "saved": traced.saved, "kernels_built": traced.kernels_built}
-        events.report(event_for(visit, traced.outcome, miss, seconds=seconds, **details))
+        events.report(event_for(visit, traced.outcome, miss, unstored=traced.unstored, **costs(visit, traced)))
     for error in traced.errors:
         stores.report_fault(error)
-    if traced.outcome is Outcome.EAGER_FALLBACK:
+    if traced.outcome is Outcome.EAGER_FALLBACK and visit.on_miss == "compile":
         warn_once(
             "compiler",
             f"{visit.name} runs eagerly: no stored entry fits it, and there is no C++ compiler here. "
             "`preheat why` says what differs",
         )
-    return traced.verdict

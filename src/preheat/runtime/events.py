@@ -33,6 +33,6 @@ def report(event: journal.Event) -> None:
         notes.install()
     for listener in tuple(listeners):
         listener(event)
-    counters.process.add(event.outcome, event.reason, event.saved, event.kernels_built)
+    counters.process.add(event.outcome, event.reason, event.saved, event.kernels_built, event.confirmed)
     stores.write_event(event)
     notices.tell(journal.describe(event))

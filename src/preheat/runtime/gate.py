@@ -38,7 +38,12 @@ def _judge(events: Sequence[journal.Event | None], program_failed: bool) -> tupl
     misses = [
         journal.describe(event) if event else "a report was cut short" for event in events if not event or event.reason
     ]
+    confirmed = [event for event in events if event and event.confirmed]
+    graphs = sum(event.outcome == Outcome.GRAPH_HIT for event in confirmed)
     counted = f"{hits} direct hit{'s' * (hits != 1)}"
+    if confirmed:
+        count = graphs or len(confirmed)
+        counted += f", {count} entr{'y' if count == 1 else 'ies'} of an earlier release confirmed by a trace"
     if misses:
         distinct = list(dict.fromkeys(misses))
         more = [f"and {len(distinct) - _MAX_DESCRIBED} more"] * (len(distinct) > _MAX_DESCRIBED)
@@ -46,9 +51,11 @@ def _judge(events: Sequence[journal.Event | None], program_failed: bool) -> tupl
         return False, "\n".join([heading, *distinct[:_MAX_DESCRIBED], *more]).replace("\n", "\n  ")
     if program_failed:
         return False, ""
-    if not hits:
+    if not (hits or graphs):
         return False, "--require-hits failed: no frame was served; nothing compiled was called, or preheat is disabled"
-    return True, f"--require-hits passed: {counted} and no miss"
+    unstored = list(dict.fromkeys(journal.describe(event) for event in confirmed if event.unstored))
+    lines = [f"--require-hits passed: {counted} and no miss", *unstored[:_MAX_DESCRIBED]]
+    return True, "\n".join(lines).replace("\n", "\n  ")
 
 
 def run(command: Sequence[str], environment: Mapping[str, str]) -> int:

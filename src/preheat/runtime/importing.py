@@ -15,6 +15,7 @@ from preheat.bundle.megacache import MegaCache
 from preheat.bundle.schema import Artifact, Keys, Outline, grouped, keys_of, kind_and_name, store_kind
 from preheat.bundle.summary import Summary
 from preheat.bundle.unpacking import Checked, Source
+from preheat.entry.records import Entry, unconfirmed, unknown_rules
 from preheat.errors import Damaged, SigningError
 from preheat.runtime import artifacts, stores
 from preheat.runtime.exporting import verifier
@@ -116,6 +117,7 @@ def _problems_of(entry: Outline) -> list[str]:
 
     torch: Any = importlib.import_module("torch")
     problems = lookup.shortfalls(entry.target) if entry.target else []
+    problems += filter(None, [unknown_rules(entry)])
     if (threads := _threads_of(entry)) not in (None, torch.get_num_threads()):
         problems.append(
             f"it was built for a thread count of {threads}, and the default here is {torch.get_num_threads()} "
@@ -145,4 +147,5 @@ def inspect(source: Source) -> Summary:
     problems += summary.why_not(builds)
     jobs = sorted({outline.job for outline in bundle.records.values() if outline.job})
     sizes = (reader.file_size, reader.unpacked_size)
-    return Summary(keys_of(bundle.records), jobs, builds, *sizes, signed_by, not problems, problems)
+    waiting = unconfirmed({key: it for key, it in bundle.records.items() if store_kind(key) == Entry.kind})
+    return Summary(keys_of(bundle.records), jobs, builds, *sizes, signed_by, not problems, problems, len(waiting))

@@ -5,6 +5,7 @@ torch's evaluator tries the variant that it used last, so a dynamic one has to t
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from preheat.errors import Damaged
 from preheat.profile.histogram import Shape, Signature
 from preheat.replay import compat, verdict
 from preheat.replay.compat import Frame
-from preheat.replay.lookup import Candidate
+from preheat.replay.lookup import Candidate, Candidates
 from preheat.runtime.signatures import Parameters, Reader, Reading, signature_of
 
 _MAX_REMEMBERED = 4096
@@ -26,6 +27,20 @@ def _is_for(seen_sizes: Mapping[str, str], signature: Signature) -> bool:
         size == list(value.sizes) if isinstance(value, Shape) else scalar == value
         for (scalar, size, _), value in compared
     )
+
+
+def _is_static(candidate: Candidate) -> bool:
+    return bool(candidate.entry.program) and not candidate.entry.dynamic_dims
+
+
+def has_unconfirmed_static(candidates: Candidates, signature: Signature) -> bool:
+    """Says whether an older recorder stored a static variant for these sizes, which no entry replaces yet."""
+    for each in candidates.all:
+        if each.is_older and _is_static(each) and not each.shortfalls and not candidates.is_replaced(each):
+            with contextlib.suppress(Damaged):
+                if each.body and _is_for(each.body.seen_sizes, signature):
+                    return True
+    return False
 
 
 class DynamicVariant:
@@ -44,7 +59,7 @@ class DynamicVariant:
         """``but`` is a call that this variant serves because no static one did."""
         for candidate in candidates:
             entry = candidate.entry
-            if entry.dynamic_dims or not entry.program or candidate.key in self._considered:
+            if not _is_static(candidate) or candidate.is_older or candidate.key in self._considered:
                 continue
             self._considered.add(candidate.key)
             if (entry.code, entry.options, entry.ambient) == self._kind and not candidate.shortfalls:

@@ -12,7 +12,7 @@ class Prepared:
     inputs: str
     static: bool
     share: float
-    # loaded, compiled, dropped (a static variant that was no faster), skipped or failed.
+    # loaded, confirmed, compiled, dropped (a static variant that was no faster), skipped or failed.
     outcome: str
     detail: str = ""
 

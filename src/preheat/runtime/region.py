@@ -18,7 +18,7 @@ import preheat
 from preheat import settings
 from preheat.replay import compat, frames, trampoline, verdict
 from preheat.replay.compat import Frame
-from preheat.runtime import missing, observers
+from preheat.runtime import missing, observers, preference
 from preheat.runtime.after_import import after_import
 from preheat.runtime.serve import History, Visit
 
@@ -105,12 +105,19 @@ class Region:
         self.histories: weakref.WeakSet[History] = weakref.WeakSet()
         # A trial has static variants only, and writes them here.
         self.trial_cache: Cache | None = None
+        # A trial that only confirms the static variants of an older recorder, and compiles none.
+        self.only_confirms = False
         self.variants_served = self.compiled = 0
         self._stops_at: types.CodeType | None = None
 
     def for_trial(self, cache: Cache) -> Region:
         twin = self._twin()
         twin.trial_cache = cache
+        return twin
+
+    def for_confirming(self, cache: Cache) -> Region:
+        twin = self.for_trial(cache)
+        twin.only_confirms = True
         return twin
 
     def for_compiling(self, top: types.CodeType) -> Region:
@@ -126,6 +133,11 @@ class Region:
 
     def has_static_variant(self, signature: Signature) -> bool:
         return any(variant.gives_way(signature) for history in list(self.histories) for variant in history.dynamic)
+
+    def has_unconfirmed_static(self, signature: Signature) -> bool:
+        with _lock:
+            listed = [each for history in list(self.histories) for each in history.candidates.values()]
+            return any(preference.has_unconfirmed_static(each, signature) for each in listed)
 
     def notice_new_entries(self) -> None:
         with _lock:

@@ -20,7 +20,7 @@ from preheat.errors import PreheatWarning, StoreError, Untrusted
 from preheat.notices import logger
 from preheat.replay import bytecode, frames, lookup, programs, verdict
 from preheat.replay.compat import Frame
-from preheat.replay.lookup import Candidates, Hit, Moment
+from preheat.replay.lookup import Candidate, Candidates, Hit, Miss, Moment
 from preheat.runtime import events, stores
 from preheat.runtime.observers import Watch
 from preheat.runtime.preference import DynamicVariant
@@ -44,6 +44,8 @@ class History:
     bindings: int = 0
     missed: set[Any] = field(default_factory=set)
     dynamic: list[DynamicVariant] = field(default_factory=list)
+    # Calls that were refused after a trace, each with the key of the older entry that it did not confirm.
+    refused: dict[Any, Miss] = field(default_factory=dict)
 
     def notice_new_entries(self) -> None:
         for candidates in self.candidates.values():
@@ -91,6 +93,8 @@ class Visit:
         self.faults: list[Exception] = []
         self.reported = 0
         self.quarantined = False
+        # An entry of an older recorder that fits, where none of this recorder's does.
+        self.unconfirmed: Candidate | None = None
 
     @functools.cached_property
     def watch(self) -> Watch:
@@ -158,6 +162,7 @@ class Visit:
         return next(filter(None, (variant.take_back(self.frame, self.name) for variant in self.history.dynamic)), None)
 
     def _from_candidates(self) -> Any:
+        self.unconfirmed = None
         for hit in self.candidates.hits(self.moment) if self.candidates else ():
             assert self.candidates is not None
             entry = hit.candidate.entry
@@ -165,12 +170,18 @@ class Visit:
                 continue
             if entry.dynamic_dims and (answer := self._taken_back()):
                 return answer
-            activity.note(hit.candidate.key)
+            needs_trace = hit.candidate.is_older and entry.action is Action.RUN
+            if not needs_trace:
+                activity.note(hit.candidate.key)
+            # An older recorder's decision to skip holds too: a frame that runs as it is cannot give a wrong answer.
             if entry.action is not Action.RUN:
                 return verdict.skip(always=True, below=entry.action is Action.SKIP_ALL_BELOW)
             if entry.program and lookup.is_quarantined(hit.candidate.cache, entry.program):
                 self.quarantined = True
                 continue
+            if needs_trace:
+                self.unconfirmed = hit.candidate
+                return None
             if entry.program and settings.current().check:
                 return hit
             try:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from preheat import settings
 from preheat.counters import Cause
 from preheat.entry.digest import of_inputs
-from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, SigningError, StoreError, Untrusted
+from preheat.errors import Damaged, Gone, NewerFormat, NewerRules, RemoteFault, SigningError, StoreError, Untrusted
 from preheat.notices import logger, warn_once
 from preheat.settings import Settings
 from preheat.store import activity, journal
@@ -172,6 +172,9 @@ def report_fault(error: Exception) -> None:
         logger.info("stored code is built again, to be signed: %s", error)
     elif isinstance(error, Untrusted):
         warn_once("untrusted", f"stored code was not loaded: {error}. Build it with signing_key set")
+    elif isinstance(error, NewerRules):
+        # Releases may share a store. Where this costs a miss, it is given as the reason.
+        logger.info("a stored record was passed over: %s", error)
     elif isinstance(error, NewerFormat):
         warn_once("store", f"a stored record was passed over: {error}")
     elif isinstance(error, OSError | StoreError):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.records import R, Record
-from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, StoreError, Untrusted
+from preheat.errors import Damaged, Gone, NewerFormat, NewerRules, RemoteFault, StoreError, Untrusted
 from preheat.store import activity
 from preheat.store.base import Store, touch
 from preheat.store.memory import Overlay
@@ -72,7 +72,7 @@ class Cache:
             self.store = Overlay(store, readonly)
 
     def find(self, kind: type[R], lookup: str) -> Listing[R]:
-        """The whole, trusted records under one lookup key. Damaged ones are removed, so that they are met once."""
+        """The whole, trusted, usable records under one lookup key. Damaged ones are removed, and so are met once."""
         found: Listing[R] = Listing()
         for key in self.store.list(f"{kind.kind}/{lookup}"):
             try:
@@ -80,7 +80,10 @@ class Cache:
                     continue
                 if not self._trusts(key):
                     raise Untrusted(f"record {digest_in(key)[:12]} is not signed by a trusted key")
-                record = found.records[key] = open_record(stored, key, kind)
+                record = open_record(stored, key, kind)
+                if unknown := records.unknown_rules(record):
+                    raise NewerRules(unknown)
+                found.records[key] = record
                 self._needed_by.update(dict.fromkeys(record.blobs, key))
             except Damaged as fault:
                 found.faults.append(fault)
@@ -132,24 +135,39 @@ class Cache:
 
     def publish(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes], share: bool = True) -> str:
         """Store a record, with those of its blobs that ``blobs`` holds, and start its upload. Returns its key."""
+        parcel, held = self._parcel(lookup, record, blobs)
+        remote = self.remote if share and self.remote is not None and not self.remote.readonly else None
+        if remote is not None and len(parcel.blobs) == len(set(record.blobs)):
+            remote.uploads.add(parcel)
+        if self._tiers is None:
+            parcel.write(self.store, present=held)
+        else:
+            self._tiers.keep(parcel)
+        activity.note(parcel.key)
+        self._written()
+        return parcel.key
+
+    def hold(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes]) -> str:
+        """Keep a record in memory, where this process alone finds it. Returns its key."""
+        parcel, _ = self._parcel(lookup, record, blobs)
+        if not isinstance(self.store, Overlay):
+            self.store = Overlay(self.local, self.readonly)
+        parcel.write(self.store.memory)
+        activity.note(parcel.key)
+        return parcel.key
+
+    def _parcel(
+        self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes]
+    ) -> tuple[Parcel, frozenset[str]]:
+        """Returns a record of this process in stored form, and the keys of those of its blobs that are stored."""
         data = records.encode(record)
         key = f"{record.kind}/{lookup}/{of_content(data)}"
-        remote = self.remote if share and self.remote is not None and not self.remote.readonly else None
         source = self.store if self._tiers is None else self._tiers.at_hand
         held = {blob_key(it): stored for it in record.blobs if (stored := whole_blob(source, it)) is not None}
         new = {blob_key(it): pack_blob(blobs[it]) for it in record.blobs if it in blobs and blob_key(it) not in held}
         signatures = dict([self.signer.sign_record(key)]) if self.signer and needs_signature(key) else {}
-        parcel = Parcel(key, data, held | new, signatures)
         self._trusted.add(key)
-        if remote is not None and len(parcel.blobs) == len(set(record.blobs)):
-            remote.uploads.add(parcel)
-        if self._tiers is None:
-            parcel.write(self.store, present=frozenset(held))
-        else:
-            self._tiers.keep(parcel)
-        activity.note(key)
-        self._written()
-        return key
+        return Parcel(key, data, held | new, signatures), frozenset(held)
 
     def retire(self, key: str, share: bool = True) -> None:
         """Remove a record that a newer one has replaced. The remote store loses it after earlier uploads are done."""

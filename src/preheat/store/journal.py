@@ -32,6 +32,8 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True):
     seconds: float = 0.0
     saved: float = 0.0
     kernels_built: int = 0
+    # A trace has confirmed an entry of an older recorder. That is no miss, so there is no reason.
+    confirmed: bool = False
 
 
 def append(root: Path, event: Event) -> None:
@@ -82,7 +84,9 @@ def describe(event: Event) -> str:
 
 def causes(event: Event) -> list[str]:
     lines = []
-    if event.reason in ("remote", "untrusted"):
+    if event.confirmed:
+        lines.append("an earlier release stored its entry, and the trace confirmed it")
+    elif event.reason in ("remote", "untrusted", "release"):
         lines += event.differences
     elif len(event.differences) == 1:
         lines.append(f"the nearest stored entry differs in one thing: {event.differences[0]}")

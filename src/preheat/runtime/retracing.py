@@ -1,0 +1,121 @@
+"""Traces a frame as a stored entry was traced, so that Inductor asks for the very kernels that are stored.
+
+A kernel's source depends on which sizes are dynamic, on the sizes that it is tuned for, and on the target.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._dynamo import eval_frame
+
+from preheat import settings
+from preheat.entry.records import Graph
+from preheat.record import seen_sizes
+from preheat.record.dynamo import Traced
+from preheat.record.order import Order
+from preheat.record.steering import Steering
+from preheat.replay.compat import Frame
+from preheat.replay.lookup import Candidate
+from preheat.replay.torch_loader import replaced
+from preheat.runtime import guidance
+from preheat.runtime.serve import Visit
+
+
+@dataclasses.dataclass
+class _TunedAsStored(Steering):
+    """A graph's record keeps only the product of the sizes that it was tuned for. This finds sizes that give it."""
+
+    tuned_for: int = 0
+
+    def symbol_hints(self, tracked: Any) -> dict[Any, int]:
+        now = _symbols(tracked)
+        if not (self.tuned_for and now):
+            return {}
+        for sizes in (now, now | super().symbol_hints(tracked)):
+            if math.prod(sizes.values()) == self.tuned_for:
+                return {} if sizes is now else sizes
+        return _scaled(now, self.tuned_for)
+
+
+def _symbols(tracked: Any) -> dict[Any, int]:
+    """Returns this call's size for each symbol of a trace."""
+    values = (it for each in tracked for it in (each.fake.shape if torch.is_tensor(each.fake) else [each.fake]))
+    nodes = (value.node for value in values if isinstance(value, torch.SymInt))
+    return {node.expr: node.hint for node in nodes if node.expr.is_Symbol and node.hint}
+
+
+def _scaled(sizes: Mapping[Any, int], product: int) -> dict[Any, int]:
+    """Returns sizes in about the same proportions, whose product is as near to ``product`` as can be."""
+    scaled, waiting = {}, sorted(sizes, key=sizes.__getitem__)
+    while waiting:
+        factor = (product / math.prod(max(1, sizes[each]) for each in waiting)) ** (1 / len(waiting))
+        symbol = waiting.pop(0)
+        scaled[symbol] = max(2, round(sizes[symbol] * factor))
+        product = max(1, round(product / scaled[symbol]))
+    return scaled
+
+
+def _steering(visit: Visit, stored: Candidate) -> Steering:
+    steering = Steering()
+    if stored.entry.dynamic_dims or visit.region.arguments.get("dynamic"):
+        # The graph's key is the older recorder's, so its record cannot be looked up.
+        graphs = (graph for _, graph in stored.cache.every(Graph) if graph.program == stored.entry.program)
+        profiled = guidance.steering_for(visit.frame, visit.watch, chooses_dynamic=False)
+        tuned_for = next((graph.tuned_for for graph in graphs), 0)
+        steering = _TunedAsStored(hints=profiled.hints, names=profiled.names, tuned_for=tuned_for)
+    return steering
+
+
+@contextlib.contextmanager
+def _sizes_forgotten(frame: Frame) -> Iterator[None]:
+    """Hides the sizes that this process has seen, which would make a static entry's graph dynamic."""
+    state = seen_sizes.state_of(frame)
+    before = dict(state)
+    state.clear()
+    try:
+        yield
+    finally:
+        for name, seen in before.items():
+            state[name] |= seen
+
+
+@contextlib.contextmanager
+def _building_for(label: str) -> Iterator[None]:
+    """Sets the target. A machine that serves leaves it unset, whatever its entries were built for."""
+    before = settings.current()
+    # configure() would also read the environment and pyproject.toml again.
+    during = settings._current = dataclasses.replace(before, target=label)
+    try:
+        yield
+    finally:
+        if settings._current is during:
+            settings._current = before
+
+
+def _whatever_the_stance() -> contextlib.AbstractContextManager[None]:
+    """Lets this thread trace under a stance that forbids recompiles. Other threads keep to the stance."""
+    by_stance, thread = eval_frame._callback_from_stance, threading.get_ident()
+
+    def callback_for(callback: Any) -> Any:
+        return callback if threading.get_ident() == thread else by_stance(callback)
+
+    return replaced(eval_frame, "_callback_from_stance", callback_for)
+
+
+def trace(visit: Visit, stored: Candidate, order: Order) -> Traced:
+    assert stored.body is not None and visit.candidates is not None
+    steering = visit.contained(lambda: _steering(visit, stored)) or Steering()
+    # Loading these variants met no limit, so tracing them must not.
+    variants = len(visit.candidates.all) + visit.history.bindings
+    steering.least_recompile_limit = max(visit.region.room, variants + 1)
+    order = dataclasses.replace(order, earlier=[stored.body], steering=steering, is_confirming=True)
+    compiler = visit.region.compiler()
+    with _sizes_forgotten(visit.frame), _building_for(stored.entry.target.label), _whatever_the_stance():
+        return compiler.trace(visit.moment, visit.rest, visit.is_top, order)
