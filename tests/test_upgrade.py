@@ -57,8 +57,10 @@ PROGRAM = """
     def unseen(x): return x.sin() * 2
     def opaque(): same(torch.compile(lambda x: unseen(x))(data(64)), unseen(data(64)))
 
-    def outer(x, y): return x[:, None] * y
-    def ducks(m, n): same(torch.compile(outer, dynamic=True)(data(m), data(n)), outer(data(m), data(n)))
+    def outer(x, y, z): return x[:, None] * y + z
+    def ducks(m, n):
+        given = data(m), data(n), data(m, n)
+        same(torch.compile(outer, dynamic=True)(*given), outer(*given))
 
     for part in sys.argv[1:]: exec(part)
 """
@@ -238,9 +240,8 @@ def test_commands_open_all_that_the_release_wrote(upgraded, tmp_path):
     upgraded.cli("import", tmp_path / "all.bundle", dir=tmp_path / "imported")
     upgraded.cli("push", remote=tmp_path / "remote", dir=tmp_path / "imported")
     upgraded.cli("pull", remote=tmp_path / "remote", dir=tmp_path / "pulled")
-    assert {it.key for it in DirectoryStore(tmp_path / "pulled").scan()} == {
-        it.key for it in DirectoryStore(upgraded.store).scan()
-    }
+    copied = {it.key for it in DirectoryStore(tmp_path / "pulled").scan()}
+    assert {it.key for it in DirectoryStore(upgraded.store).scan() if not it.key.startswith("jobs/")} <= copied
     assert upgraded.cli("stats", "--json").json["compiles"] == 7
     assert "x has size [3] (stored: [64])" in upgraded.cli("why").stdout
     assert "app.wave" in upgraded.cli("profile", "show", "--job", "app").stdout

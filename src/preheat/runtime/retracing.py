@@ -1,6 +1,7 @@
 """Traces a frame as a stored entry was traced, so that Inductor asks for the very kernels that are stored.
 
-A kernel's source depends on which sizes are dynamic, on the sizes that it is tuned for, and on the target.
+A kernel's source depends on which sizes are dynamic, which of them share a symbol, the sizes that it is tuned for,
+and the target.
 """
 
 from __future__ import annotations
@@ -14,8 +15,11 @@ from typing import Any
 
 import torch
 from torch._dynamo import eval_frame
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from preheat import settings
+from preheat.entry import target
+from preheat.entry.guards import Guards
 from preheat.entry.records import Graph
 from preheat.record import seen_sizes
 from preheat.record.dynamo import Traced
@@ -23,6 +27,7 @@ from preheat.record.order import Order
 from preheat.record.steering import Steering
 from preheat.replay.compat import Frame
 from preheat.replay.lookup import Candidate
+from preheat.replay.paths import expression
 from preheat.replay.torch_loader import replaced
 from preheat.runtime import guidance
 from preheat.runtime.serve import Visit
@@ -63,14 +68,34 @@ def _scaled(sizes: Mapping[Any, int], product: int) -> dict[Any, int]:
 
 
 def _steering(visit: Visit, stored: Candidate) -> Steering:
-    steering = Steering()
-    if stored.entry.dynamic_dims or visit.region.arguments.get("dynamic"):
-        # The graph's key is the older recorder's, so its record cannot be looked up.
-        graphs = (graph for _, graph in stored.cache.every(Graph) if graph.program == stored.entry.program)
-        profiled = guidance.steering_for(visit.frame, visit.watch, chooses_dynamic=False)
-        tuned_for = next((graph.tuned_for for graph in graphs), 0)
-        steering = _TunedAsStored(hints=profiled.hints, names=profiled.names, tuned_for=tuned_for)
-    return steering
+    if not (stored.entry.dynamic_dims and stored.entry.program):
+        return Steering()
+    # The graph's key is the older recorder's, so its record cannot be looked up.
+    graphs = (graph for _, graph in stored.cache.every(Graph) if graph.program == stored.entry.program)
+    profiled = guidance.steering_for(visit.frame, visit.watch, chooses_dynamic=False)
+    tuned_for = next((graph.tuned_for for graph in graphs), 0)
+    return _TunedAsStored(hints=profiled.hints, names=profiled.names, tuned_for=tuned_for)
+
+
+def _symbols_shared_as_in(guards: Guards) -> contextlib.AbstractContextManager[None]:
+    """With ``dynamic=True``, equal sizes share a symbol. This keeps those apart that are equal only in this call."""
+    named = [(check.test, [expression(guards.paths, path) for path in check.paths]) for check in guards.shapes]
+    leaders = {name: name for _, names in named for name in names}
+    leaders |= {names[0]: names[1] for test, names in named if test == "{0} == {1}"}
+    create, thread = ShapeEnv.create_symbol, threading.get_ident()
+    by_leader: dict[tuple[ShapeEnv, str], dict[int, Any]] = {}
+
+    def creating(env: Any, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        leader = leaders.get(source.name) if threading.get_ident() == thread else None
+        if leader is None:
+            return create(env, val, source, *args, **kwargs)
+        shared, env.val_to_var = env.val_to_var, by_leader.setdefault((env, leader), {})
+        try:
+            return create(env, val, source, *args, **kwargs)
+        finally:
+            env.val_to_var = env.val_to_var | shared
+
+    return replaced(ShapeEnv, "create_symbol", creating)
 
 
 @contextlib.contextmanager
@@ -90,6 +115,9 @@ def _sizes_forgotten(frame: Frame) -> Iterator[None]:
 def _building_for(label: str) -> Iterator[None]:
     """Sets the target. A machine that serves leaves it unset, whatever its entries were built for."""
     before = settings.current()
+    if not (label in target.LEVELS and target.LEVELS[label] <= target.cpu_features()):
+        # An entry with no kernel fits any CPU. Should the trace build one after all, it has to run here.
+        label = before.target
     # configure() would also read the environment and pyproject.toml again.
     during = settings._current = dataclasses.replace(before, target=label)
     try:
@@ -117,5 +145,11 @@ def trace(visit: Visit, stored: Candidate, order: Order) -> Traced:
     steering.least_recompile_limit = max(visit.region.room, variants + 1)
     order = dataclasses.replace(order, earlier=[stored.body], steering=steering, is_confirming=True)
     compiler = visit.region.compiler()
-    with _sizes_forgotten(visit.frame), _building_for(stored.entry.target.label), _whatever_the_stance():
+    shares_symbols = visit.region.arguments.get("dynamic") or not torch._dynamo.config.assume_static_by_default
+    with (
+        _sizes_forgotten(visit.frame),
+        _symbols_shared_as_in(stored.body.guards) if shares_symbols else contextlib.nullcontext(),
+        _building_for(stored.entry.target.label),
+        _whatever_the_stance(),
+    ):
         return compiler.trace(visit.moment, visit.rest, visit.is_top, order)
