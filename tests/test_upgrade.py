@@ -54,8 +54,11 @@ PROGRAM = """
     def pool(): same(torch.compile(pooled)(data(1, 1, 6, 6)), pooled(data(1, 1, 6, 6)))
 
     @torch.compiler.allow_in_graph
-    def unseen(x): return x.sin() * 2
-    def opaque(): same(torch.compile(lambda x: unseen(x))(data(64)), unseen(data(64)))
+    def unseen(x): return x.sin() * 2 if VERSION < 2 else x
+    def idle_pass(graph): assert VERSION < 2
+    def opaque():
+        compiled = torch.compile(lambda x: unseen(x), options={"post_grad_custom_post_pass": idle_pass})
+        same(compiled(data(64)), unseen(data(64)))
 
     def outer(x, y, z): return x[:, None] * y + z
     def ducks(m, n):
@@ -153,9 +156,18 @@ def test_entry_is_confirmed_at_other_sizes_than_it_was_built_at(upgraded):
     assert counted(run) == ({"graph_hits": 2}, {}, 2)
 
 
+def test_fingerprints_that_depend_on_the_recorder_are_left_to_the_trace(upgraded):
+    noting_more = """
+import preheat.replay.ambient as ambient
+ambient.snapshot = lambda prints, snapshot=ambient.snapshot: snapshot(prints) | {"something new": "1"}
+"""
+    run = upgraded.run("app.py", noting_more, "opaque()", VERSION=1, compiler=False, on_miss="error")
+    assert counted(run) == ({"graph_hits": 1}, {}, 1)
+
+
 def test_warm_up_confirms_a_static_variant_that_the_general_one_hides(upgraded):
-    first = upgraded.run("app.py", "warm_up()", compiler=False, on_miss="error")
-    assert "[('x=[?]', 'confirmed'), ('x=[64]', 'confirmed')]" in first.stdout
+    first = upgraded.run("app.py", "sizes(3, 64)", "warm_up()", compiler=False, on_miss="error")
+    assert "[('x=[?]', 'loaded'), ('x=[64]', 'confirmed')]" in first.stdout
     assert counted(first) == ({"graph_hits": 2, "direct_hits": 1}, {}, 2)
     second = upgraded.run("app.py", "warm_up()", compiler=False, on_miss="error")
     assert "[('x=[?]', 'loaded'), ('x=[64]', 'loaded')]" in second.stdout and second.report["traced"] == 0
@@ -165,10 +177,12 @@ def test_entry_that_the_release_would_replay_wrongly_is_a_miss(upgraded, filled)
     assert "AssertionError" in filled.run("app.py", "pool()", VERSION=1, readonly=1, check=False).stderr
     refused = upgraded.run("app.py", "pool()", VERSION=1, on_miss="error", check=False)
     assert "CacheMiss" in refused.stderr and STALE in refused.stderr
+    stance = "torch.compiler.set_stance('fail_on_recompile')"
+    assert "Detected recompile" in upgraded.run("app.py", stance, "pool()", VERSION=1, check=False).stderr
     eager = upgraded.run("app.py", "pool()", "pool()", VERSION=1, on_miss="eager")
     assert counted(eager) == ({"eager_fallbacks": 1}, {"release": 1}, 0) and eager.report["kernels_built"] == 0
     assert counted(upgraded.run("app.py", "pool()", VERSION=1)) == ({"compiles": 1}, {"release": 1}, 0)
-    assert upgraded.why().count(STALE) == 3
+    assert upgraded.why().count(STALE) == 4
     assert upgraded.run("app.py", "pool()", VERSION=1, compiler=False).served == {"direct_hits": 1}
 
 

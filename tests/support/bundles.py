@@ -2,7 +2,7 @@
 
 from preheat.entry import target
 from preheat.entry.digest import of_content, of_inputs
-from preheat.entry.records import Action, Entry, Graph, Kernel, Record, Tuning
+from preheat.entry.records import RECORDER, Action, Entry, Graph, Kernel, Record, Tuning
 from preheat.replay import ambient, compat
 from preheat.runtime import stores
 from preheat.store.signing import Signer
@@ -27,7 +27,7 @@ def stored_frame(name, threads=None, **needs):
     cache.publish(of_inputs(program), graph, blobs)
     cache.publish(program, Tuning(files={"a/b.best_config": b"{}"}), {})
     state = {ambient.THREADS: str(threads)} if threads else {}
-    parts = {"blobs": list(blobs), "program": program, "body": body, "ambient": state}
+    parts = {"blobs": list(blobs), "program": program, "body": body, "ambient": state, "recorder": RECORDER}
     entry = Entry(name=name, action=Action.RUN, code="", target=built_for, created=1, **parts)
     return cache.publish(of_inputs(name), entry, blobs)
 

@@ -16,7 +16,7 @@ import pytest
 import preheat
 from preheat import counters, notices, settings
 from preheat.entry.digest import of_content
-from preheat.entry.records import Action, Entry
+from preheat.entry.records import RECORDER, Action, Entry
 from preheat.entry.target import Target
 from preheat.runtime import stores
 from preheat.store import activity
@@ -118,6 +118,7 @@ def entry(name, program=None):
     body, program = f"guards of {name}".encode(), program or f"program of {name}".encode()
     blobs = {of_content(data): data for data in (body, program, b"a shared kernel")}
     fields = {"name": name, "action": Action.RUN, "code": "", "target": Target("", "", ""), "created": 0}
+    fields["recorder"] = RECORDER
     return Entry(**fields, blobs=list(blobs), body=of_content(body), program=of_content(program)), blobs
 
 
