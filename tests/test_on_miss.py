@@ -46,6 +46,16 @@ def test_frame_that_dynamo_skips_is_no_miss(project):
     assert (run.served, run.misses, run.report["traced"]) == ({"direct_hits": 1}, {}, 0)
 
 
+def test_named_tuple_that_is_returned_is_no_miss(project):
+    project.write("""
+        import collections
+        Pair = collections.namedtuple("Pair", "left right")
+        def run(compile): return compile(lambda x: Pair(x + 1, None))(data(4))
+    """).run()
+    run = project.run(compiler=False, on_miss="error")
+    assert (run.served, run.misses, run.report["traced"]) == ({"direct_hits": 1}, {}, 0)
+
+
 def test_skipped_frame_is_compiled_once_its_graph_break_is_mended(project):
     source = """
         def note(): <<print(end="")||pass>>

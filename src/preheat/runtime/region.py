@@ -50,6 +50,12 @@ def mark_top(code: types.CodeType) -> None:
     _top_code[id(code)] = code
 
 
+def _builds_named_tuple(frame: Frame) -> bool:
+    """Dynamo skips these frames by a rule of their own, so no entry is ever stored for them."""
+    home, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+    return (home, name) == ("collections", "_make") or (home.startswith("namedtuple_") and name == "<lambda>")
+
+
 def _renew_lock() -> None:
     global _lock, _regions_lock
     _lock, _regions_lock = threading.RLock(), threading.RLock()
@@ -175,6 +181,8 @@ class Region:
         is_top = _top_code.get(id(code)) is code
         is_own = code.co_filename.startswith(_OWN_FOLDER) and frame.f_globals is not vars(trampoline)
         if is_own or code.co_flags & _RESUMABLE or not code.co_flags & inspect.CO_OPTIMIZED:
+            return verdict.skip(always=True)
+        if not is_top and _builds_named_tuple(frame):
             return verdict.skip(always=True)
         # Dynamo looks for this caller itself, but would find us instead.
         if sys._getframe(1).f_code.co_name == "nonrecursive_disable_wrapper":
