@@ -6,14 +6,14 @@ import contextlib
 import math
 import time
 import traceback
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
@@ -24,13 +24,16 @@ from preheat.entry.program import TorchProgram, kernels_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
 from preheat.record import assumptions, compat, head_start, kernels, program, recipes, steering, vectors
+from preheat.record.account.calls import CallWatcher, RealCall
 from preheat.record.assumptions import Assumptions
 from preheat.record.containment import Containment
-from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout
+from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout, walked_by_settings
 from preheat.record.order import Order
 from preheat.record.split import Compile, Split
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
+from preheat.replay.fingerprint import Fingerprinter
 from preheat.replay.lookup import Moment
+from preheat.replay.torch_loader import replaced
 from preheat.store import activity
 
 # A stored graph is compiled again only if the profile's sizes are this many times its own, or the other way round.
@@ -64,6 +67,32 @@ class GraphBuilder:
     waited: float = 0.0
     # With suppress_errors, Dynamo skips a frame whose compile failed. The next process should try again.
     failed: bool = False
+    # Gives the calls of the program's code that ran for real while Dynamo traced.
+    real_calls: Callable[[], Iterable[RealCall]] = tuple
+    ran_unknown_code: bool = False
+
+    @contextlib.contextmanager
+    def watching_untraced_code(self, walked: set[int]) -> Iterator[None]:
+        """Refuses the graph if compiling it runs code that no fingerprint covers.
+
+        Watching is slow, so it is done only where some of the program's code is known to run.
+        """
+        with self.containment.step():
+            walked = walked | walked_by_settings(self.moment)
+        if not walked:
+            yield
+            return
+        calls = CallWatcher()
+        generate = calls.paused()(GraphLowering.compile_to_module)
+        with replaced(GraphLowering, "compile_to_module", generate), calls.watching():
+            yield
+        self.ran_unknown_code, was_refused = True, self.ran_unknown_code
+        with self.containment.step():
+            calls.check()
+            for call in calls.real_calls.values():
+                for code in (frame.f_code for key, frame in call.frames.items() if key not in walked):
+                    raise NotReplayable(f"{code.co_qualname} ran while it was compiled, and what it reads is unknown")
+            self.ran_unknown_code = was_refused
 
     def build(self, graph: GraphModule, inputs: Sequence[Any], compile: Compile) -> Built:
         job = _Job(self, graph, inputs)
@@ -93,7 +122,7 @@ class _Job:
         self.on_cpu = all(each.device.type == "cpu" for each in self.inputs if isinstance(each, torch.Tensor))
         self.guards_before = len(self.shape_env.guards)
         # ``portable_key`` is the key that a build for a portable target gives this graph.
-        self.tag = self.key = self.portable_key = ""
+        self.key = self.portable_key = ""
         with builder.containment.step(), torch._C.DisableTorchFunction():
             self._identify()
 
@@ -103,22 +132,24 @@ class _Job:
             raise NotReplayable("freezing builds the weights into the graph")
         if helpers.inlines_saved_tensor_hooks():
             raise NotReplayable("hooks on saved tensors are compiled into its graph")
-        facts = GraphFacts(self.graph, moment.prints)
-        state = dict(moment.ambient)
-        if kernels.build_settings():
-            del state[ambient.THREADS]
-        layout = memory_layout(self.inputs)
-        self.tag = of_inputs(facts.digest, sorted(state.items()), sorted(moment.options.items()), layout)
+        # Its own fingerprinter, so that the key does not depend on which stored entries were tried before.
+        facts = GraphFacts(self.graph, Fingerprinter())
+        facts.add_code_that_ran(self.builder.real_calls(), walked_by_settings(moment))
         self.facts = facts
+        portable = {name: value for name, value in moment.ambient.items() if name != ambient.THREADS}
         # Without a key the graph is still stored with its frame; it only cannot be found from another trace.
         with contextlib.suppress(NotReplayable):
             sizes = InstructionTranslator.current_tx().output.input_source_to_sizes_strides
             pairs = zip(self.inputs, self.sources, strict=True)
-            inputs = [input_facts(value, sizes.get(source), moment.prints) for value, source in pairs]
-            self.key = of_inputs(self.tag, inputs, self._known_about_sizes())
-            state.pop(ambient.THREADS, None)
-            portable_tag = of_inputs(facts.digest, sorted(state.items()), sorted(moment.options.items()), layout)
-            self.portable_key = of_inputs(portable_tag, inputs, self._known_about_sizes())
+            inputs = [input_facts(value, sizes.get(source), facts.prints) for value, source in pairs]
+            rest = (sorted(moment.options.items()), memory_layout(self.inputs))
+            self.key, self.portable_key = (
+                of_inputs(of_inputs(facts.digest, sorted(state.items()), *rest), inputs, self._known_about_sizes())
+                for state in (portable if kernels.build_settings() else moment.ambient, portable)
+            )
+
+    def _has_symbolic_floats(self) -> bool:
+        return any(symbol_is_type(each, SymT.FLOAT) for each in self.shape_env.var_to_range)
 
     def _keys(self) -> list[str]:
         """Returns the keys to look under. A portable entry also serves a process that has no `target` setting."""
@@ -131,7 +162,8 @@ class _Job:
         env = self.shape_env
         asserts = (each.expr for group in env.deferred_runtime_asserts.values() for each in group)
         known = [*(guard.expr for guard in env.guards), *asserts, *env.var_to_range.items(), *env.replacements.items()]
-        return sorted(map(str, known))
+        # The first recorder may have stored such a graph with another call's float built in.
+        return sorted(map(str, known)) + ["floats"] * self._has_symbolic_floats()
 
     def awaited_or_compiled(self, compile: Compile) -> Built:
         builder, cache = self.builder, self.cache
@@ -208,12 +240,13 @@ class _Job:
     def compiled(self, compile: Compile) -> Built:
         order = self.builder.order
         # With symbolic floats, AOTAutograd may yet ask Dynamo for another trace, whose graph may be stored.
-        may_restart = any(symbol_is_type(each, SymT.FLOAT) for each in self.shape_env.var_to_range)
+        may_restart = self._has_symbolic_floats()
         try:
             if (order.is_confirming or not order.may_build) and (built := self._from_stored_kernels(compile)):
                 return built
             if order.may_build and (not self.on_cpu or may_restart or kernels.has_compiler()):
-                return self._compile_and_capture(compile, self._prepare_compiler())
+                self._prepare_compiler()
+                return self._compile_and_capture(compile)
         except Exception as error:
             if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
                 pass
@@ -222,19 +255,16 @@ class _Job:
             elif order.may_build:
                 # torch compiles a backward only when it is needed, and this one may never be.
                 self.builder.containment.refuse("its backward does not compile")
-                with self._torch_caches(use=False):
+                with compat.without_graph_caches(serialisable=False):
                     return self._built(compile(self.graph, self.arguments), Outcome.COMPILE)
         return self._built(self.graph.forward, Outcome.EAGER_FALLBACK)
 
-    def _prepare_compiler(self) -> str:
-        """Has the vector probe run, and returns what the code will assume that the keys of torch's caches lack."""
-        portable = kernels.build_settings()
+    def _prepare_compiler(self) -> None:
         with self.builder.containment.step(fatal=False):
             head_start.begin()
-            with torch._inductor.config.patch(portable):
-                picked = vectors.probe() if self.on_cpu and kernels.has_compiler() else ""
-            return f"{picked}-{torch.get_num_threads()}-"
-        return uuid.uuid4().hex
+            if self.on_cpu and kernels.has_compiler():
+                with torch._inductor.config.patch(kernels.build_settings()):
+                    vectors.probe()
 
     def _from_stored_kernels(self, compile: Compile) -> Built | None:
         """Runs Inductor with no compiler. Returns None if the graph needs a kernel that the store lacks."""
@@ -248,8 +278,7 @@ class _Job:
             found = recipes.of_frame(builder.moment, self.cache, guess_threads=not can_build)
         for attempt in map(recipes.Attempt, found or [recipes.of_this_machine()]):
             try:
-                # What a failed attempt leaves in torch's caches must never be found again.
-                built = self._compile_and_capture(compile, uuid.uuid4().hex, attempt)
+                built = self._compile_and_capture(compile, attempt)
             except Exception:
                 if not attempt.needed_compiler:
                     raise
@@ -258,35 +287,21 @@ class _Job:
                 return built
         return None
 
-    def _torch_caches(self, use: bool) -> contextlib.ExitStack:
-        """torch's caches know nothing of what the tag holds, and would serve a stale graph."""
-        stack = contextlib.ExitStack()
-        if use:
-            tag = f"{torch.compiler.config.cache_key_tag}preheat-{self.tag}{self._tuned_for() if self.hints else ''}"
-            stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))
-        else:
-            stack.enter_context(torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
-            off = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
-            stack.enter_context(torch._functorch.config.patch(off))
-        return stack
-
-    def _compile_and_capture(self, compile: Compile, salt: str, attempt: recipes.Attempt | None = None) -> Built:
-        """Runs Inductor. ``salt`` joins the keys of torch's caches, without which torch cannot serialise a graph."""
+    def _compile_and_capture(self, compile: Compile, attempt: recipes.Attempt | None = None) -> Built:
         builder = self.builder
         shelf = kernels.KernelShelf(self.cache, builder.faults, attempt)
         builder.order.steering.had_effect |= bool(self.hints)
         started = time.perf_counter()
         with (
-            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}{salt}"),
-            self._torch_caches(use=self.facts is not None and builder.order.reuse),
+            compat.without_graph_caches(serialisable=bool(self.facts and self.cache)),
             torch._functorch.config.patch(_STORABLE if self.facts and self.cache else {}),
             torch._inductor.config.patch(kernels.build_settings(attempt.recipe.label if attempt else "")),
             attempt.applied() if attempt else contextlib.nullcontext(),
             assumptions.watching(probes=attempt is None and kernels.has_compiler()) as assumed,
             torch_loader.kernels_from(shelf.request),
-            compat.unique_stand_in_keys(),
             steering.tuning_for(self.hints),
             program.watching_assembly() as assembly,
+            builder.watching_untraced_code(self.facts.walked if self.facts else set()),
         ):
             call = compile(self.graph, self.arguments)
         # An autotuner passes over the choices that it cannot build, and a template is fit only for its own count.
@@ -300,7 +315,7 @@ class _Job:
         elif self.cache is not None:
             with builder.containment.step(fatal=False):
                 self.records += shelf.records()
-            if self.facts is not None:
+            if self.facts is not None and not builder.ran_unknown_code:
                 with builder.containment.step(), torch._C.DisableTorchFunction():
                     self._capture(built, assembly, shelf, assumed, time.perf_counter() - started)
             builder.blobs |= shelf.blobs

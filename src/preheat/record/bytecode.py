@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import enum
 import marshal
 import random
 import sys
@@ -43,7 +44,7 @@ def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> s
         return as_source(value)
     except NotReplayable:
         # The name must still give the object that the trace reached by another way.
-        owner = getattr(value, "__self__", None)
+        owner = type(value) if isinstance(value, enum.Enum) else getattr(value, "__self__", None)
         named = owner if isinstance(owner, type) else value
         if isinstance(named, type | types.FunctionType) and not is_fixed(home_of(named)):
             guards.note_identity(guards.table.of_expression(importable_source(named), root="module"))
@@ -147,6 +148,8 @@ def stored_globals(
             found[name] = ResumeGlobal(
                 stored_code(resume, original, scope, guards), imports, compat.resume_metadata(resume)
             )
+        elif id(value) in guards.constant_results:
+            found[name] = PathGlobal(guards.constant_results[id(value)], weak=False)
         else:
             weak = isinstance(value, weakref.ref)
             path = guards.table.locate(value() if weak else value)

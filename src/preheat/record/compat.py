@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import dis
-import random
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch._dynamo import output_graph
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
@@ -61,13 +61,21 @@ def restore_resume_metadata(code: types.CodeType, original: types.CodeType, stor
         ContinueExecutionCache.generated_code_metadata[code] = metadata
 
 
-def unique_stand_in_keys() -> contextlib.AbstractContextManager[None]:
-    """For a graph that it has no key for, AOTAutograd makes one up.
+@contextlib.contextmanager
+def without_graph_caches(serialisable: bool) -> Iterator[None]:
+    """Keeps torch's own caches of graphs out of a compile. Their keys lack much that decides what a graph computes.
 
-    Earlier versions draw it from ``random``, whose state Dynamo restores, and so serve one such graph for the next.
+    AOTAutograd can serialise a graph only if its cache is on, so then that cache is kept from reading and writing.
     """
-    draws = "random" in vars(autograd_cache)
-    return replaced(autograd_cache, "random", random.SystemRandom()) if draws else contextlib.nullcontext()
+    off = {"enable_remote_autograd_cache": False} | ({} if serialisable else {"enable_autograd_cache": False})
+    cache = autograd_cache.AOTAutogradCache
+    with (
+        torch._functorch.config.patch(off),
+        torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
+        replaced(cache, "_lookup", staticmethod(lambda *args, **kwargs: None)),
+        replaced(cache, "_write_to_local_cache", staticmethod(lambda *args, **kwargs: None)),
+    ):
+        yield
 
 
 def is_empty_graph(function: Any) -> bool:

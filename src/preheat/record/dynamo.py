@@ -60,7 +60,8 @@ class _Backend(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
         if self.passes:
             from preheat.fx.passes import run_passes
 
-            graph = run_passes(graph, self.passes, inputs)
+            with self.builder.watching_untraced_code(set()) if self.builder else contextlib.nullcontext():
+                graph = run_passes(graph, self.passes, inputs)
         if self.builder is None or not storable:
             return compile(graph, inputs)
         built = self.builder.build(graph, inputs, compile)
@@ -133,6 +134,7 @@ class Compiler:
                 outer, self._backend.builder = self._backend.builder, builder
                 try:
                     with trace.watching(frame, containment) as watched:
+                        builder.real_calls = watched.real_calls
                         answer = self.unrecorded(frame, rest, is_top)
                 finally:
                     self._backend.builder = outer

@@ -80,8 +80,8 @@ def _is_fixed_code(code: types.CodeType) -> bool:
     )
 
 
-def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType], required: bool) -> None:
-    """Dynamo inlines some code without a guard on it. Every line that it traced must be in some fingerprint."""
+def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType]) -> None:
+    """Adds the code of abandoned attempts. It cannot make an entry wrong, but an edit may remove a graph break."""
     own = (moment.frame.f_code, original_of(moment.frame.f_code))
     covered = {id(each) for code in (*own, *guards.prints.covered) for each in nested_code(code)}
     for code in {id(code): code for code in traced if id(code) not in covered and not _is_fixed_code(code)}.values():
@@ -89,8 +89,6 @@ def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType],
         owner = next((module for module in _home(code) if _holds(vars(module).get(top), code)), None)
         if owner is not None:
             guards.fact(guards.table.attribute(guards.table.locate(owner), top), Probe.CLASS)
-        elif required:
-            raise NotReplayable(f"{code.co_qualname} was traced, and cannot be found again to see if it has changed")
 
 
 def _add_graph(guards: Translator, built: Built) -> None:
@@ -205,9 +203,7 @@ def for_compiled(
     original = original_of(frame.f_code)
     names = bytecode.stored_globals(code, original, frame.f_globals, attempt, graphs, guards)
     setup = _optimizer_setup(guards, trace)
-    _cover(guards, moment, attempt.traced, required=True)
-    # Code that only an abandoned attempt saw cannot make the entry wrong, but an edit may remove a graph break.
-    _cover(guards, moment, [code for each in trace.attempts.values() for code in each.traced], required=False)
+    _cover(guards, moment, [code for each in trace.attempts.values() for code in each.traced])
     trace.sightings.addresses.check(_numbers(code, graphs), ())
     rewritten = bytecode.stored_code(code, original, frame.f_globals, guards)
     stored = guards.finished(_imports(guards, attempt.traced))
@@ -223,7 +219,7 @@ def for_abandoned(moment: Moment, trace: Trace, action: Action) -> Assembled:
         if guard.create_fn_name() not in ("TENSOR_MATCH", "SHAPE_ENV"):
             with contextlib.suppress(NotReplayable):
                 guards.guard(guard, {})
-    _cover(guards, moment, attempt.traced, required=False)
+    _cover(guards, moment, attempt.traced)
     body = Body(guards.finished(_imports(guards, attempt.traced)))
     return _assemble(moment, action, guards, body, None, 0, trace.notes)
 

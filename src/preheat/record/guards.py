@@ -56,6 +56,8 @@ class Translator:
         self.facts: dict[tuple[Probe, int], Fact] = {}
         self.objects: dict[int, None] = {}
         self.outliner = Outliner(prints)
+        # The path that repeats each call of a constant function, by the id of its result in the trace.
+        self.constant_results: dict[int, int] = {}
         self._identified: set[int] = set()
         self._pin_numbers: dict[object, int] = {}
         self._ordered = list(ordered)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import collections
+import enum
 import functools
 import sys
 import types
@@ -64,6 +65,8 @@ def importable_name(value: Any) -> tuple[str, str] | None:
 
 
 def importable_source(value: Any) -> str:
+    if isinstance(value, enum.Enum) and type(value).__members__.get(value.name) is value:
+        return f"{importable_source(type(value))}[{value.name!r}]"
     if isinstance(owner := getattr(value, "__self__", None), type) and getattr(owner, value.__name__, None) == value:
         return f"{importable_source(owner)}.{value.__name__}"
     if (place := importable_name(value)) is None:

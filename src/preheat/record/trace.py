@@ -17,8 +17,10 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import is_stdlib
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
+from preheat.errors import NotReplayable
 from preheat.record import notes
 from preheat.record.account import sightings
+from preheat.record.account.calls import RealCall
 from preheat.record.account.sightings import Sightings
 from preheat.record.containment import Containment
 from preheat.record.guards import Sizes
@@ -52,6 +54,11 @@ class Trace:
     # Calls that created an optimizer's state: optimizer, arguments, keyword arguments.
     optimizer_setup: list[tuple[Any, list[Any], dict[str, Any]]] = field(default_factory=list)
 
+    def real_calls(self) -> list[RealCall]:
+        if self.sightings is None:
+            raise NotReplayable("its trace was not watched")
+        return list(self.sightings.calls.real_calls.values())
+
 
 def _attempt(output: Any) -> Attempt:
     scope = output.global_scope
@@ -77,7 +84,7 @@ def _final_attempt(output: Any) -> Attempt:
 
 @contextlib.contextmanager
 def watching(frame: Frame, containment: Containment) -> Iterator[Trace]:
-    trace = Trace()
+    trace, globals_before = Trace(), set(frame.f_globals)
     finish_attempt = OutputGraph.call_cleanup_hooks
     build_guards = CheckFunctionManager.__init__
     optimizer_arguments = OptimizerVariable.get_python_args
@@ -93,6 +100,9 @@ def watching(frame: Frame, containment: Containment) -> Iterator[Trace]:
         with containment.step():
             if code is frame.f_code:
                 trace.final = _final_attempt(output)
+                # Dynamo adds the result of a constant function to the globals without listing it.
+                added = frame.f_globals.keys() - globals_before - trace.final.imports.keys()
+                trace.final.installed |= {name: frame.f_globals[name] for name in sorted(added)}
 
     def setting_up_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
         plain, named = optimizer_arguments(self, *args, **kwargs)

@@ -18,7 +18,6 @@ import itertools
 import logging
 import sys
 import types
-import typing
 import weakref
 from typing import Any
 
@@ -40,7 +39,7 @@ from preheat.replay.fingerprint import (
     wrapped_functions,
 )
 from preheat.replay.origins import home_of, is_compiler, is_fixed, is_standard
-from preheat.replay.outline import SEQUENCES, Outliner, attributes
+from preheat.replay.outline import SEQUENCES, Outliner, attributes, typing_parts
 
 # Standard modules whose results depend on their arguments alone.
 _PURE_MODULES = frozenset(
@@ -318,7 +317,7 @@ def _state_of_named(value: Any) -> dict[str, Any]:
     if isinstance(value, logging.Logger):
         own = {name: held for name, held in vars(value).items() if name not in vars(logging.root)}
         return own | {"level": (value.level, value.getEffectiveLevel(), value.disabled, value.manager.disable)}
-    return {"arguments": typing.get_args(value)}
+    return typing_parts(value)
 
 
 def _contents(value: Any, prints: Fingerprinter) -> dict[str, Any]:

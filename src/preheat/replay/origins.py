@@ -44,7 +44,11 @@ def home_of(value: Any) -> str:
 
 def is_fixed(module: str) -> bool:
     """Returns True if the module's source is the same in every process that has the same target."""
-    return is_torch_name(module) or module.partition(".")[0] in ("preheat", "pybind11_builtins") or is_standard(module)
+    return (
+        is_torch_name(module)
+        or module.partition(".")[0] in ("preheat", "torchgen", "pybind11_builtins")
+        or is_standard(module)
+    )
 
 
 def is_compiler(module: str) -> bool:

@@ -87,6 +87,14 @@ def ordered_keys(mapping: Any) -> list[Any]:
     return [*dict.keys(mapping), *own]
 
 
+def typing_parts(value: Any) -> dict[str, Any]:
+    """Returns what a type hint holds that its text does not show in full."""
+    if type(value).__module__ not in ("typing", "types"):
+        return {}
+    names = ("__origin__", "__args__", "__metadata__", "__bound__", "__constraints__", "__supertype__")
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
 def _hooks(state: dict[str, Any]) -> str:
     """Returns the layout of a module's hooks. Their keys count every hook of the process, so they are renumbered."""
     tables = [ordered_keys(state.get(name) or ()) for name in HOOK_TABLES]
@@ -192,7 +200,7 @@ class _Whole:
             named = issubclass(type(owner), type | types.ModuleType) or literal(owner)
             return [getattr(value, "__module__", None), value.__qualname__, self.of(owner) if named else None]
         if not issubclass(kind, dataclasses.Field) and (name := by_name(value)) is not None:
-            return name
+            return [name, self._all(typing_parts(value).values())]
         if _is_array(kind) or (issubclass(kind, torch.nn.Module) and self.seen):
             return name_of(kind)
         if id(value) in self.seen:

@@ -168,6 +168,7 @@ class Answers:
         if outliner.whole(call.result) != outliner.whole(result):
             raise NotReplayable(f"{self.table.name(path)} is marked constant, and gives another result each time")
         self.census.at(path, Depth.WHOLE)
+        self.guards.constant_results[id(call.result)] = path
         self.census.stand_in(call.result, result)
 
     def _folded(self, call: FoldedCall) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import torch
 from torch._dynamo import utils, variables
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
@@ -147,7 +148,8 @@ class Sightings:
             if name == "_base" or is_about_tensor(result):
                 self.tensor_questions.add(name)
 
-        return answered if issubclass(type(tracker), variables.TensorVariable) else None
+        is_tensor = issubclass(type(tracker), variables.TensorVariable)
+        return answered if is_tensor and hasattr(torch.Tensor, name) else None
 
     def _unwrapping(self, tracker: Any) -> OnReturn:
         def returned(result: Any) -> None:
