@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -190,6 +191,19 @@ def _resolve() -> Settings:
     for layer in layers().values():
         values.update(layer)
     return Settings(**values)
+
+
+@contextlib.contextmanager
+def overridden(**changes: Any) -> Iterator[None]:
+    """Changes settings for the time of the block, without reading the environment and pyproject.toml again."""
+    global _current
+    before = current()
+    during = _current = dataclasses.replace(before, **changes)
+    try:
+        yield
+    finally:
+        if _current is during:
+            _current = before
 
 
 def current() -> Settings:

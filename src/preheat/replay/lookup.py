@@ -83,7 +83,7 @@ class Candidate:
     def parts(self) -> dict[str, Parts]:
         return records.unpack(self.cache.blob(self.entry.parts), dict[str, Parts]) if self.entry.parts else {}
 
-    @functools.cached_property
+    @property
     def shortfalls(self) -> list[str]:
         return shortfalls(self.entry.target)
 

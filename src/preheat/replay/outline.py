@@ -45,7 +45,7 @@ HOOK_TABLES = (
 ORDER = "the order"
 SEQUENCES = (tuple, list, collections.deque)
 # Native classes whose parts Dynamo wraps one by one, each with a path of its own.
-_TAKEN_APART = (
+_TAKEN_APART: tuple[type, ...] = (
     *(dict, types.MappingProxyType, set, frozenset, *SEQUENCES, slice, range, type(iter(()))),
     *(types.SimpleNamespace, threading.local, functools.partial, weakref.ref, property, staticmethod, classmethod),
     *(types.FunctionType, functools._lru_cache_wrapper, type(collections.OrderedDict().values())),

@@ -111,20 +111,11 @@ def _sizes_forgotten(frame: Frame) -> Iterator[None]:
             state[name] |= seen
 
 
-@contextlib.contextmanager
-def _building_for(label: str) -> Iterator[None]:
+def _building_for(label: str) -> contextlib.AbstractContextManager[None]:
     """Sets the target. A machine that serves leaves it unset, whatever its entries were built for."""
-    before = settings.current()
-    if not (label in target.LEVELS and target.LEVELS[label] <= target.cpu_features()):
-        # An entry with no kernel fits any CPU. Should the trace build one after all, it has to run here.
-        label = before.target
-    # configure() would also read the environment and pyproject.toml again.
-    during = settings._current = dataclasses.replace(before, target=label)
-    try:
-        yield
-    finally:
-        if settings._current is during:
-            settings._current = before
+    # An entry with no kernel fits any CPU. Should the trace build one after all, it has to run here.
+    runs_here = label in target.LEVELS and target.LEVELS[label] <= target.cpu_features()
+    return settings.overridden(target=label) if runs_here else contextlib.nullcontext()
 
 
 def _whatever_the_stance() -> contextlib.AbstractContextManager[None]:

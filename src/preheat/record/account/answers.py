@@ -100,12 +100,10 @@ class Answers:
         function = function_of(call.frame)
         if function is None or not call.arguments or inspect.isgeneratorfunction(function):
             return None
-        owner, name = call.arguments[0], function.__name__
-        if name == "__getattr__" and function.__globals__.get(name) is function:
-            module = sys.modules.get(function.__globals__["__name__"])
-            return "outcome(getattr, ARGUMENTS)", [module, *call.arguments]
-        members = ((it, member) for base in type(owner).__mro__ for it, member in vars(base).items())
-        for name, member in members:
+        owner, scope = call.arguments[0], function.__globals__
+        if scope.get("__getattr__") is function:
+            return "outcome(getattr, ARGUMENTS)", [sys.modules.get(scope["__name__"]), *call.arguments]
+        for name, member in (pair for base in type(owner).__mro__ for pair in vars(base).items()):
             if member is function and name in QUESTIONS:
                 is_first = inspect.getattr_static(type(owner), name) is function
                 return (f"outcome(type(OWNER).{name}, ARGUMENTS)", call.arguments) if is_first else None
@@ -119,7 +117,7 @@ class Answers:
         template, arguments = question
         if "__instancecheck__" in template and len(arguments) == 2:
             base, instance = arguments
-            by_class = type(base).__instancecheck__ is abc.ABCMeta.__instancecheck__
+            by_class = function_of(call.frame) is vars(abc.ABCMeta)["__instancecheck__"]
             if by_class or (not call.frames and self.census.path_of(instance) is None):
                 template, arguments = "outcome(issubclass, ARGUMENTS)", [type(instance), base]
         homes = [home_of(each) for each in arguments if isinstance(each, type)]
@@ -151,7 +149,7 @@ class Answers:
         args = [self.census.real(each) for each in call.args]
         kwargs = {name: self.census.real(each) for name, each in call.kwargs.items()}
         function = call.function
-        if type(function) is types.MethodType:
+        if isinstance(function, types.MethodType):
             function, args = function.__func__, [function.__self__, *args]
         self.census.at(self.table.locate(function), Depth.SHAPE)
         is_plain = not any(each is NOT_CONSTANT or isinstance(each, torch.Tensor) for each in (*args, *kwargs.values()))

@@ -175,6 +175,9 @@ class CallWatcher:
         handler: Callable[[FrameType], Any] | None = self._program_call
         if package in _BYSTANDERS and is_standard(package):
             handler = self._ignore
+        elif code.co_name == "<module>":
+            # An expression that Dynamo evaluates to follow a source, or a generated module of Inductor's.
+            handler = None
         elif home is None or package.startswith("namedtuple_"):
             handler = None if code.co_filename.startswith("<") else handler
         elif package in _TORCH_USES:

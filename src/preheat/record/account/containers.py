@@ -29,7 +29,7 @@ _BY_NAME = frozenset({"contains", "getitem", "setitem", "delitem", "getitem_or_d
 # The steps, operators, functions and methods whose result does not depend on a set's order.
 _BLIND_STEPS = (
     *("CONTAINS_OP", "COMPARE_OP", "BUILD_SET", "SET_ADD", "SET_UPDATE", "POP_JUMP", "JUMP_IF", "UNARY_NOT"),
-    *("TO_BOOL", "LOAD_", "STORE_FAST"),
+    *("IS_OP", "TO_BOOL", "LOAD_", "STORE_FAST"),
 )
 _SET_OPERATORS = frozenset({"|", "&", "-", "^", "|=", "&=", "-=", "^="})
 _BLIND_FUNCTIONS = (set, frozenset, len, bool, isinstance, sorted, min, max, any, all)
@@ -99,8 +99,8 @@ class ContainerUses:
         name, use = reader.f_code.co_name, self._use(tracker)
         if use.is_opened or name == "__init__" or name in _BY_NAME or _only_asks_if_constant(reader):
             return
-        if name in _LOOKUPS and type(key := reader.f_locals.get("key")) is HashableTracker:
-            use.keys.append(key.vt)
+        if name in _LOOKUPS and type(reader.f_locals.get("key")) is HashableTracker:
+            use.keys.append(reader.f_locals["key"].vt)
         else:
             use.is_opened = True
 
@@ -110,7 +110,7 @@ class ContainerUses:
             return
         tracer = program_frame(InstructionTranslator.current_tx().output.current_tx)
         step = tracer.current_instruction
-        if reader.f_code.co_name == "set_items" and step.opname not in ("CONTAINS_OP", "COMPARE_OP"):
+        if reader.f_code.co_name == "set_items" and step.opname not in ("CONTAINS_OP", "COMPARE_OP", "IS_OP"):
             self.rehashed[id(tracker)] = tracker
         if step.opname in ("CALL", "CALL_KW") and id(tracer) in self._calls:
             is_blind = _is_blind_call(*self._calls[id(tracer)])

@@ -29,8 +29,8 @@ _ADVICE = "; iterate over sorted(...) instead, or set PYTHONHASHSEED"
 def write(guards: Translator, census: Census, module_tables: Collection[int]) -> None:
     for seen in census.objects.values():
         if isinstance(seen.value, types.MappingProxyType):
-            for path in seen.paths:
-                guards.fact(path, Probe.ORDER)
+            for each in seen.paths:
+                guards.fact(each, Probe.ORDER)
     guarded = guards.guarded_values()
     for use in census.sightings.containers.dicts.values():
         path = census.path_of_source(use.tracker.source) if use.is_opened or use.keys else None
@@ -91,6 +91,7 @@ def _sets(guards: Translator, census: Census) -> None:
     def members(tracker: Any) -> list[Any]:
         return [census.real(key.vt) for key in (*vars(tracker)["original_items"], *vars(tracker)["items"])]
 
+    real: list[tuple[Any, Collection[int]]]
     real = [(it.value, it.paths) for it in census.objects.values() if isinstance(it.value, set | frozenset)]
     real += [(members(tracker), {}) for tracker in uses.rehashed.values()]
     iterated = [_identities(members(tracker)) for tracker in uses.sets_in_order.values()]

@@ -107,7 +107,12 @@ class Sightings:
     def _wrapping(self, wrapper: Any, value: Any) -> OnReturn:
         source = wrapper.source
         self._note(value)
-        return lambda tracker: tracker is None or self.wrapped.append((source, value, tracker))  # type: ignore[return-value]
+
+        def wrapped(tracker: Any) -> None:
+            if tracker is not None:
+                self.wrapped.append((source, value, tracker))
+
+        return wrapped
 
     def _without_source(self, value: Any) -> None:
         if not issubclass(type(value), VariableTracker):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Collection, Sequence
 
@@ -51,12 +52,14 @@ def write(guards: Translator, questions: Collection[str], names: Collection[str]
     for built in graphs:
         # Autograd treats a change to a leaf, a view and any other tensor in three ways.
         for index in built.record.mutated_inputs if built.record else ():
-            path = guards.table.of_source(built.sources[index]) if built.sources[index] is not None else None
-            if path is not None and torch.is_grad_enabled() and getattr(guards.values[path], "requires_grad", False):
+            if built.sources[index] is None or not torch.is_grad_enabled():
+                continue
+            if getattr(guards.values[path := guards.table.of_source(built.sources[index])], "requires_grad", False):
                 guards.fact(guards.table.add("({0}.is_leaf, {0}._is_view())", path), Probe.ANSWER)
     # An output that is a view of one input may have been put down to another with the same storage.
     owners = [owner for owner, _ in helpers.storages(*(guards.values[path] for path in paths))]
-    shared = [path for path, owner in zip(paths, owners, strict=True) if owners.count(owner) > 1]
+    sharers = collections.Counter(owners)
+    shared = [path for path, owner in zip(paths, owners, strict=True) if sharers[owner] > 1]
     chosen = paths if traits == set(_TRAITS) else shared
     if len(chosen) > 1:
         slots = ", ".join(f"{{{slot}}}" for slot in range(len(chosen)))
