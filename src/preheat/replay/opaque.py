@@ -252,7 +252,7 @@ class _Reach:
         if (compiled := vars(function).get("_torchdynamo_orig_callable")) is not None:
             self.visit(f"{label}.compiled", compiled)
         answer = torch_state.answer_of(function) if is_torch_name(home_of(function)) else None
-        return self.with_answer(label, self.prints.of(function), answer)
+        return self.with_answer(label, self.prints.function(function), answer)
 
     def read_code(self, label: str, function: types.FunctionType, code: types.CodeType) -> None:
         scope, constants = function.__globals__, []

@@ -7,6 +7,7 @@ those. Which of them it used is not known, so every way to the object is reporte
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import types
 from collections.abc import Collection, Iterable, Iterator
@@ -17,9 +18,9 @@ import torch
 
 from preheat.errors import NotReplayable
 from preheat.record.paths import PathTable, as_source, escaped
-from preheat.replay.fingerprint import cells, literal
+from preheat.replay.fingerprint import by_name, cells, literal
 from preheat.replay.origins import home_of, is_compiler, is_fixed
-from preheat.replay.outline import SEQUENCES, attributes
+from preheat.replay.outline import SEQUENCES, attributes, typing_parts
 
 _MAX_DEPTH = 10
 _MAX_OBJECTS = 50_000
@@ -34,8 +35,6 @@ _PARTS = {
     types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     collections.defaultdict: ("default_factory",),
-    types.GenericAlias: ("__origin__", "__args__"),
-    types.UnionType: ("__args__",),
     slice: ("start", "stop", "step"),
 }
 
@@ -97,6 +96,9 @@ def parts_of(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
             ):
                 yield _item(name, "vars"), member
         return
+    if kind is not dataclasses.Field and by_name(value) is not None:
+        yield from ((f"{{0}}.{name}", part) for name, part in typing_parts(value).items())
+        return
     if kind is types.FunctionType:
         for name in ("__defaults__", "__kwdefaults__", "__code__", *({"__annotations__"}.intersection(names))):
             yield f"{{0}}.{name}", getattr(value, name)
@@ -107,7 +109,7 @@ def parts_of(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
     for base, fields in _PARTS.items():
         yield from ((f"{{0}}.{name}", getattr(value, name)) for name in fields if issubclass(kind, base))
     yield from _items(value)
-    if not issubclass(kind, types.ModuleType | staticmethod | classmethod):
+    if not issubclass(kind, staticmethod | classmethod):
         yield from ((_item(name), held) for name, held in attributes(value).items() if type(name) is str)
 
 
