@@ -1,7 +1,11 @@
+import importlib
+import pkgutil
+
 import pytest
 from support import cases
 
 PROGRAMS = cases("changed.txt")
+DECLINED = cases("declined.txt")
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -17,3 +21,87 @@ def test_changed_program_gets_the_right_answer_and_the_reason(project, name):
     else:
         assert changed.misses
         assert note in project.why()
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_program_that_cannot_be_checked_is_traced_each_time_and_says_why(project, name):
+    note, source = DECLINED[name]
+    project.write(source).run()
+    changed = project.write(source, version=1).run(VERSION=1)
+    assert "direct_hits" not in changed.served
+    assert changed.misses == {"unsupported": 1}
+    assert note in project.why().partition("it was not stored: ")[2]
+
+
+def test_every_tracker_class_of_this_torch_is_listed():
+    import torch._dynamo.variables as package
+    from torch._dynamo.variables.base import VariableTrackerMeta
+
+    from preheat.record.account import trackers
+
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    assert len(VariableTrackerMeta.all_subclasses) > 100
+    assert [kind.__name__ for kind in VariableTrackerMeta.all_subclasses if not trackers.is_listed(kind)] == []
+
+
+# Each function is of another kind. VERSION changes what the first six compute, and nothing that the last two read.
+KINDS = """
+    import argparse, collections, copy, enum
+    from torch.utils import _pytree as pytree
+    DEFAULT = argparse.Namespace(step=1)
+    class Preset(enum.Enum):
+        SMALL = {"step": 1 + VERSION}
+    @dataclasses.dataclass
+    class Batch: step: int
+    if VERSION: pytree.register_dataclass(Batch)
+    KINDS, TABLE = {"a", "b", "c", "d", "e"}, {"step": 1} | ({"other": 2} if VERSION else {})
+    def aliased(x, config): return x + DEFAULT.step * config.step
+    def ordered(x, steps): return x + next(iter(steps.values()))
+    def copied(x, config): return x + len(vars(copy.copy(config)))
+    def by_name(x): return x + Preset["SMALL"].value["step"]
+    def as_tree(x, batch): return x + (1 if pytree.tree_is_leaf(batch) else 2)
+    def hooked(x, layer): return layer(x) + 1
+    def searched(x, kind): return x + (1 if kind in KINDS else 2)
+    def looked_up(x): return x + TABLE["step"]
+    def run(compile):
+        x, steps = data(4), collections.OrderedDict(first=1, second=2)
+        if VERSION: steps.move_to_end("first")
+        results = [
+            compile(aliased)(x, argparse.Namespace(step=2) if VERSION else DEFAULT),
+            compile(ordered)(x, steps),
+            compile(copied)(x, argparse.Namespace(**dict.fromkeys("ab"[: 1 + VERSION]))),
+            compile(by_name)(x),
+            compile(as_tree)(x, Batch(0)),
+            compile(searched)(x, "c"),
+            compile(looked_up)(x),
+        ]
+        hook = VERSION and nn.modules.module.register_module_forward_hook(lambda layer, inputs, output: output + 1)
+        results.append(compile(hooked)(x, nn.Identity()))
+        if hook: hook.remove()
+        return results
+"""
+
+
+def test_checks_hold_in_a_process_that_never_imports_dynamo(project):
+    assert project.write(KINDS).cli("run", "app.py", PYTHONHASHSEED=1).served.keys() <= {"compiles", "graph_hits"}
+    program = project.folder / "app.py"
+    source = program.read_text()
+    program.write_text(source + 'assert "torch._dynamo" not in sys.modules\n')
+    warm = project.cli("run", "app.py", compiler=False, PYTHONHASHSEED=2)
+    assert (warm.served, warm.misses) == ({"direct_hits": 8}, {}), project.why()
+    program.write_text(source)
+    changed = project.cli("run", "app.py", on_miss="eager", VERSION=1, PYTHONHASHSEED=3)
+    assert (changed.served["direct_hits"], changed.served["eager_fallbacks"]) == (2, 6), project.why()
+
+
+def test_set_of_strings_that_is_iterated_hits_only_in_the_same_order(project):
+    project.write("""
+        NAMES = frozenset("abcdefghijkl")
+        def f(x): return x + 1, [name for name in NAMES]
+        def run(compile): return compile(f)(data(4))
+    """)
+    project.cli("run", "app.py", PYTHONHASHSEED=1)
+    assert project.cli("run", "app.py", compiler=False, PYTHONHASHSEED=1).served == {"direct_hits": 1}
+    assert project.cli("run", "app.py", compiler=False, PYTHONHASHSEED=2).served == {"graph_hits": 1}
+    assert "NAMES is in another order" in project.why()
