@@ -84,6 +84,15 @@ class Fact(Struct, frozen=True, array_like=True, gc=False):
     fingerprint: str
 
 
+class Import(Struct, frozen=True, array_like=True, gc=False):
+    """An import statement of the traced code. Dynamo ran it while it traced, so binding has to."""
+
+    module: str
+    names: tuple[str, ...]
+    # The checks on what the code had read by then. They say whether it would get as far as the import again.
+    after: tuple[int, ...]
+
+
 class Guards(Struct, frozen=True):
     paths: list[Path]
     pins: list[Pin]
@@ -94,12 +103,13 @@ class Guards(Struct, frozen=True):
     facts: list[Fact]
     # Paths of objects that have an identity, each with the first of these paths that reaches the same object.
     sharing: list[tuple[int, int]]
-    # Modules that the traced code imports itself, so that binding may import them too.
+    # Modules that a path leads through, and that binding may import for it.
     imports: list[str]
     # Marshalled code of all the per-call checks as one function. Compiling it anew would cost a large model 0.1 s.
     compiled: bytes = b""
     # The CRC-32 of each name and string in the trace. Only attributes with these names can have been looked for.
     names: list[int] = []
+    import_statements: list[Import] = []
 
 
 class Parts(Struct, frozen=True, array_like=True, gc=False):

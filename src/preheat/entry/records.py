@@ -95,6 +95,7 @@ class Graph(CodeRecord, frozen=True, kw_only=True):
     seconds: float
     # The product of the dynamic sizes that its kernels were tuned for.
     tuned_for: int = 0
+    recorder: int = 1
 
 
 class Kernel(CodeRecord, frozen=True, kw_only=True):

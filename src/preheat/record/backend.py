@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._inductor import decomposition
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
@@ -27,7 +28,14 @@ from preheat.record import assumptions, compat, head_start, kernels, program, re
 from preheat.record.account.calls import CallWatcher, RealCall
 from preheat.record.assumptions import Assumptions
 from preheat.record.containment import Containment
-from preheat.record.graph import GraphFacts, input_facts, lifted_inputs, memory_layout, walked_by_settings
+from preheat.record.graph import (
+    GraphFacts,
+    code_in_settings,
+    input_facts,
+    lifted_inputs,
+    memory_layout,
+    walked_by_settings,
+)
 from preheat.record.order import Order
 from preheat.record.split import Compile, Split
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
@@ -77,9 +85,11 @@ class GraphBuilder:
 
         Watching is slow, so it is done only where some of the program's code is known to run.
         """
+        is_likely = False
         with self.containment.step():
             walked = walked | walked_by_settings(self.moment)
-        if not walked:
+            is_likely = bool(walked) or ambient.OVERRIDES in self.moment.ambient
+        if not is_likely:
             yield
             return
         calls = CallWatcher()
@@ -130,11 +140,14 @@ class _Job:
         moment = self.builder.moment
         if torch._inductor.config.freezing or moment.options.get("options.freezing") == "True":
             raise NotReplayable("freezing builds the weights into the graph")
+        if overruled := [name for name in kernels.build_settings() if f"options.{name}" in moment.options]:
+            raise NotReplayable(f"the option {overruled[0]} overrules the setting `target`")
         if helpers.inlines_saved_tensor_hooks():
             raise NotReplayable("hooks on saved tensors are compiled into its graph")
         # Its own fingerprinter, so that the key does not depend on which stored entries were tried before.
         facts = GraphFacts(self.graph, Fingerprinter())
         facts.add_code_that_ran(self.builder.real_calls(), walked_by_settings(moment))
+        facts.add_notes_for_passes(self.graph, code_in_settings(moment))
         self.facts = facts
         portable = {name: value for name, value in moment.ambient.items() if name != ambient.THREADS}
         # Without a key the graph is still stored with its frame; it only cannot be found from another trace.
@@ -231,6 +244,9 @@ class _Job:
         hints = [symbol.node.hint for symbol in self.symbols]
         if lookup.shortfalls(record.target) or (record.shape_guards and None in hints):
             return False
+        # An older recorder's key left out some of what can change a graph. Its kernels are still reused.
+        if record.recorder < records.RECORDER and self.builder.order.may_build and kernels.has_compiler():
+            return False
         return self._hold(record.shape_guards, hints) and self._apart(record.mutated_inputs)
 
     def _apart(self, mutated: list[int]) -> bool:
@@ -291,6 +307,8 @@ class _Job:
         builder = self.builder
         shelf = kernels.KernelShelf(self.cache, builder.faults, attempt)
         builder.order.steering.had_effect |= bool(self.hints)
+        # Inductor keeps a copy of its table, which would lack a decomposition that the key already holds.
+        decomposition.fast_random_decomps.cache_clear()
         started = time.perf_counter()
         with (
             compat.without_graph_caches(serialisable=bool(self.facts and self.cache)),
@@ -349,6 +367,7 @@ class _Job:
             mutated_inputs=mutated,
             seconds=round(seconds, 2),
             tuned_for=self._tuned_for(),
+            recorder=records.RECORDER,
         )
         if self.key and shape_guards is not None:
             self.records.append((self.key, built.record))

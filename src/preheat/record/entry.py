@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import sys
 import time
 import types
@@ -111,11 +110,9 @@ def _optimizer_setup(guards: Translator, trace: Trace) -> list[OptimizerSetup]:
     return list(dict.fromkeys(calls))
 
 
-def _imports(guards: Translator, traced: Sequence[types.CodeType]) -> list[str]:
-    steps = (step for code in {id(code): code for code in traced}.values() for step in dis.get_instructions(code))
-    named = {part for step in steps if step.opname in ("IMPORT_NAME", "IMPORT_FROM") for part in step.argval.split(".")}
-    modules = filter(None, map(imported_by, guards.table.paths))
-    return sorted(name for name in modules if is_fixed(name) or named.intersection(name.split(".")))
+def _imports(guards: Translator) -> list[str]:
+    """Returns the modules of torch and Python that paths lead through. A warm process may not have imported them."""
+    return sorted(filter(is_fixed, filter(None, map(imported_by, guards.table.paths))))
 
 
 def _numbers(code: types.CodeType, graphs: Sequence[Built]) -> set[int]:
@@ -206,7 +203,7 @@ def for_compiled(
     _cover(guards, moment, [code for each in trace.attempts.values() for code in each.traced])
     trace.sightings.addresses.check(_numbers(code, graphs), ())
     rewritten = bytecode.stored_code(code, original, frame.f_globals, guards)
-    stored = guards.finished(_imports(guards, attempt.traced))
+    stored = guards.finished(_imports(guards))
     body = Body(stored, rewritten, names, seen_sizes.read(frame), setup)
     return _assemble(moment, Action.RUN, guards, body, graphs[0] if graphs else None, seconds, trace.notes)
 
@@ -220,7 +217,7 @@ def for_abandoned(moment: Moment, trace: Trace, action: Action) -> Assembled:
             with contextlib.suppress(NotReplayable):
                 guards.guard(guard, {})
     _cover(guards, moment, attempt.traced)
-    body = Body(guards.finished(_imports(guards, attempt.traced)))
+    body = Body(guards.finished(_imports(guards)))
     return _assemble(moment, action, guards, body, None, 0, trace.notes)
 
 

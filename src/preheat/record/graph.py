@@ -76,6 +76,14 @@ class GraphFacts:
                         raise NotReplayable(f"{frame.f_code.co_qualname} ran outside Dynamo's sight")
                     self.digest = of_inputs(self.digest, self._opaque(function))
 
+    def add_notes_for_passes(self, graph: GraphModule, code: Sequence[types.CodeType]) -> None:
+        """Adds what only the program's own passes can read of the nodes: their names, and where they came from."""
+        if any("stack_trace" in (*each.co_names, *each.co_consts) for each in code):
+            raise NotReplayable("a pass reads the stack traces of its nodes, which hold file names and line numbers")
+        if code:
+            graphs = (each.graph for each in graph.modules() if isinstance(each, GraphModule))
+            self.digest = of_inputs(self.digest, [_origin(node) for each in graphs for node in each.nodes])
+
     def _covering(self, fingerprint: str) -> str:
         self.walked.update(map(id, self.prints.walked.get(fingerprint, ())))
         return fingerprint
@@ -156,10 +164,19 @@ class GraphFacts:
         return self.prints.of(value) if is_torch_own and not callable(value) else self._callable(value)
 
 
-def walked_by_settings(moment: Moment) -> set[int]:
-    """Returns the ids of the program's code that options and ambient state cover: passes, patches, lowerings."""
+def code_in_settings(moment: Moment) -> list[types.CodeType]:
+    """Returns the program's code that the options and the ambient state cover: passes, patches, lowerings."""
     settings = " ".join([*moment.options.values(), *moment.ambient.values()])
-    return {id(code) for key, walked in moment.prints.walked.items() if key in settings for code in walked}
+    return [code for key, walked in moment.prints.walked.items() if key in settings for code in walked]
+
+
+def walked_by_settings(moment: Moment) -> set[int]:
+    return set(map(id, code_in_settings(moment)))
+
+
+def _origin(node: Node) -> list[str]:
+    stacks = [*node.meta.get("nn_module_stack", {}).values(), *node.meta.get("source_fn_stack", ())]
+    return [node.name, *(part if type(part) is str else name_of(part) for pair in stacks for part in pair)]
 
 
 def _has_effect(name: str) -> bool:

@@ -17,7 +17,7 @@ from torch._dynamo.guards import match_on_id_for_tensor
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._guards import DuplicateInputs, StorageOverlap
 
-from preheat.entry.guards import Check, Fact, Guards, Hold, Pin, Probe, TensorCheck
+from preheat.entry.guards import Check, Fact, Guards, Hold, Import, Pin, Probe, TensorCheck
 from preheat.errors import NotReplayable
 from preheat.record.paths import PathTable, as_source, escaped, is_process_group
 from preheat.replay import bind, helpers
@@ -58,6 +58,7 @@ class Translator:
         self.outliner = Outliner(prints)
         # The path that repeats each call of a constant function, by the id of its result in the trace.
         self.constant_results: dict[int, int] = {}
+        self.import_statements: list[Import] = []
         self._identified: set[int] = set()
         self._pin_numbers: dict[object, int] = {}
         self._ordered = list(ordered)
@@ -73,6 +74,7 @@ class Translator:
             bind.sharing(self.objects, self.values),
             imports,
             names=sorted(self.outliner.names),
+            import_statements=self.import_statements,
         )
         return structs.replace(guards, compiled=compile_checks(guards))
 

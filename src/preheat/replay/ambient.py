@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -56,6 +57,15 @@ _INCIDENTAL = (
 )
 _STILL_MATTERS = ("force_disable_caches", "cache_key_tag")
 _PATCHABLE = ("torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft", "torch._C._nn", "math")
+_INDUCTOR_TABLES = {
+    "lowering": ("lowering", "lowerings"),
+    "user lowering": ("lowering", "user_lowerings"),
+    "decomposition": ("decomposition", "decompositions"),
+    "device pass": ("codegen.common", "custom_backend_passes"),
+    "code generator": ("codegen.common", "device_codegens"),
+}
+OVERRIDES = "the set of kernels registered over torch's operators"
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
 _SCALAR_TYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
 
 
@@ -131,7 +141,10 @@ def _is_foreign(value: Any) -> bool:
     if type(value) is not types.FunctionType:
         return callable(value) and not isinstance(value, type) and not is_torch_name(type(value).__module__)
     home = str(value.__globals__.get("__name__"))
-    return not is_torch_name(home) and home not in ("contextlib", "typing", "typing_extensions")
+    if not is_torch_name(home) and home not in ("contextlib", "typing", "typing_extensions"):
+        return True
+    # One of torch's decorators, such as no_grad(), around the program's function.
+    return type(wrapped := vars(value).get("__wrapped__")) is types.FunctionType and _is_foreign(wrapped)
 
 
 def _is_added(value: Any) -> bool:
@@ -157,7 +170,9 @@ def _patches(prints: Fingerprinter) -> dict[str, str]:
                 # torch keeps helpers from other libraries under private names, and a program adds its own.
                 if _is_added(value):
                     found[f"{prefix}.{name}"] = opaque(prints, value, f"the added {prefix}.{name}")
-            elif _is_foreign(value) and type(value).__module__ not in ("typing", "types"):
+            elif (_is_foreign(value) and type(value).__module__ not in ("typing", "types")) or (
+                isinstance(value, _OPERATORS) and str(value) not in (f"aten.{name}", name)
+            ):
                 found[f"{prefix}.{name}"] = opaque(prints, value, f"the replaced {prefix}.{name}")
             elif type(value) is types.FunctionType and value.__name__ != name:
                 aliases.append(f"{name}={value.__name__}")
@@ -186,12 +201,20 @@ def _extensions(prints: Fingerprinter) -> dict[str, str]:
             for entry in (entry for group in groups for entry in group):
                 for function in _user_code_in(entry):
                     found[f"the pattern {name_of(function)}"] = opaque(prints, function) + _pattern_text(entry)
-    for module_name, table in (("lowering", "lowerings"), ("decomposition", "decompositions")):
-        for op, function in getattr(compat.loaded(f"torch._inductor.{module_name}"), table, {}).items():
-            home = str(getattr(function, "__module__", None) or "torch").partition(".")[0]
-            if not is_torch_name(home) and home not in sys.stdlib_module_names:
-                found[f"the {module_name} of {op}"] = opaque(prints, function)
+    for role, (module_name, table) in _INDUCTOR_TABLES.items():
+        for key, held in getattr(compat.loaded(f"torch._inductor.{module_name}"), table, {}).items():
+            if _is_extension(held):
+                found[f"the {role} of {key}"] = opaque(prints, held)
     return found
+
+
+def _is_extension(held: Any) -> bool:
+    if isinstance(held, functools.partial):
+        return any(map(_is_extension, (held.func, *held.args, *held.keywords.values())))
+    if type(held).__name__ == "DeviceCodegen":
+        return any(map(_is_extension, vars(held).values()))
+    home = getattr(held, "__module__", None) or "torch"
+    return callable(held) and not is_fixed(str(home))
 
 
 # Libraries replace these to watch a program. They are not called while a graph is traced.
@@ -202,6 +225,8 @@ def snapshot(prints: Fingerprinter) -> dict[str, str]:
     state = _global_state() | _back_ends() | _patches(prints) | _extensions(prints)
     state |= {name: opaque(prints, value, name) for name, value in _changed_settings()}
     state |= {f"the bytecode hook {name_of(hook)}": opaque(prints, hook) for hook in registries.bytecode_hooks()}
+    if overrides := registries.overrides():
+        state[OVERRIDES] = " ".join(overrides)
     for index, mode in enumerate(torch_function_modes()):
         state[f"torch function mode {index} ({name_of(type(mode))})"] = prints.of(type(mode))
     parallel = compat.loaded("torch.nn.parallel.distributed")

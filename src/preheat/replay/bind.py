@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import marshal
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from preheat.entry.guards import Guards, Hold, Probe, TensorCheck
+from preheat.entry.guards import Check, Guards, Hold, Probe, TensorCheck
 from preheat.entry.records import Body
 from preheat.errors import NotReplayable
 from preheat.replay import compat, helpers
@@ -113,6 +114,8 @@ def bind(body: Body, frame: Frame, prints: Fingerprinter) -> Bound | None:
     values = Values(body.guards.paths, frame, body.guards.imports)
     try:
         with torch._C.DisableTorchFunction():
+            if not _run_imports(body.guards, frame):
+                return None
             for setup in body.optimizer_setup:
                 optimizer = values[setup.path]
                 if not isinstance(optimizer, torch.optim.Optimizer) or setup.group >= len(optimizer.param_groups):
@@ -122,6 +125,31 @@ def bind(body: Body, frame: Frame, prints: Fingerprinter) -> Bound | None:
             return Bound(check, values) if check is not None and check(frame.f_locals) else None
     except (Unreachable, NotReplayable):
         return None
+
+
+def _run_imports(guards: Guards, frame: Frame) -> bool:
+    """Imports what the traced code imports. Returns False if it would not get that far, or the import fails."""
+    # An import can change anything, so what is read before it is not kept.
+    values, prints = Values(guards.paths, frame, guards.imports), Fingerprinter()
+
+    def holds(check: Check) -> bool:
+        if check.pin < 0:
+            return values.passes(check)
+        pin = guards.pins[check.pin]
+        return pin_fingerprint(prints, pin.hold, values[check.paths[0]]) == pin.fingerprint
+
+    for statement in guards.import_statements:
+        module = sys.modules.get(statement.module)
+        if module is not None and vars(module).keys() >= set(statement.names):
+            continue
+        if not all(holds(guards.checks[index]) for index in statement.after):
+            return False
+        try:
+            with compat.frames_unwatched():
+                __import__(statement.module, fromlist=statement.names)
+        except Exception:  # The frame then runs the import itself, and meets the same error.
+            return False
+    return True
 
 
 def _bind(guards: Guards, frame: Frame, values: Values, prints: Fingerprinter) -> Callable[..., bool] | None:

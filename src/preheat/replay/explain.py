@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -163,7 +164,7 @@ class _Explainer:
         elif check.test.startswith("apart("):
             yield Difference(Reason.INPUT, "a tensor that the graph changes shares memory with another input")
         elif check.expected:
-            shown = repr(value) if value is None or type(value) in (bool, int) else f"a {type(value).__name__}"
+            shown = repr(value) if value is None or type(value) in (bool, int, tuple) else f"a {type(value).__name__}"
             hooks = re.fullmatch(r"len\((.*)\._(\w*hook)s\)", self.name(path))
             text = (
                 f"{hooks[1]} has {shown} {hooks[2].replace('_', ' ')}(s)" if hooks else f"{self.name(path)} is {shown}"
@@ -187,8 +188,12 @@ class _Explainer:
             yield Difference(
                 self.reason(error.path), f"{self.name(error.path)} is a {error.found} (stored: {path.kind})"
             )
-        elif imported_by(path) not in self.guards.imports:
+        elif imported_by(path) not in (*self.guards.imports, *(it.module for it in self.guards.import_statements)):
             yield Difference(self.reason(error.path), f"{self.name(error.path)} is missing")
+
+    def statement(self, index: int) -> Iterator[Difference]:
+        if (name := self.guards.import_statements[index].module) not in sys.modules:
+            yield Difference(Reason.CODE, f"the module {name} can no longer be imported")
 
     def identity(self, index: int) -> Iterator[Difference]:
         path, first = self.guards.sharing[index]
@@ -202,9 +207,10 @@ class _Explainer:
         sizes_differ = False
         steps = ((self.tensor, guards.tensors), (self.shape, guards.shapes), (self.fact, guards.facts))
         is_explained = False
-        for step, items in (*steps, (self.check, guards.checks), (self.identity, guards.sharing)):
-            # An object that was replaced is seldom still the same as another. That is no news.
-            if is_explained and items is guards.sharing:
+        last = ((self.statement, guards.import_statements), (self.identity, guards.sharing))
+        for step, items in (*steps, (self.check, guards.checks), *last):
+            # These follow from almost any other difference, and are no news then.
+            if is_explained and (items is guards.sharing or items is guards.import_statements):
                 return
             for index in range(0 if sizes_differ and items is guards.shapes else len(items)):
                 try:

@@ -9,6 +9,7 @@ import importlib
 import math
 import operator
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -134,6 +135,12 @@ def _outcome(function: Any, *args: Any) -> Any:
         return "raises", name_of(type(error))
 
 
+def _blank(kind: type) -> Any:
+    """Returns an instance for which none of the class's own code has run."""
+    native: Any = next(base for base in kind.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinMethodType))
+    return native.__new__(kind)
+
+
 def _place_of(mapping: dict[Any, Any], key: Any) -> int | None:
     """Returns a key's position. Dynamo reaches a value by position wherever a dict's keys are not all literals."""
     if not dict.__contains__(mapping, key):
@@ -183,6 +190,7 @@ NAMESPACE: dict[str, Any] = {
     "subclasses_of": lambda base, *classes: tuple(issubclass(each, base) for each in classes),
     "instances_of": _instances_of,
     "outcome": _outcome,
+    "blank": _blank,
     "place_of": _place_of,
     "lineage": _lineage,
     "storages": storages,

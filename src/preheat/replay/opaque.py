@@ -7,30 +7,26 @@ refused. The compile is watched as well, and is not stored if it runs code that 
 
 from __future__ import annotations
 
-import collections
-import contextvars
+import abc
 import dataclasses
 import dis
-import enum
 import functools
 import importlib.util
 import itertools
-import logging
 import sys
 import types
-import weakref
 from typing import Any
 
 import torch
 
 from preheat.errors import NotReplayable
 from preheat.replay import registries, torch_state
+from preheat.replay.contents import contents_of, state_of_named
 from preheat.replay.fingerprint import (
     NATIVE_CALLABLES,
     Fingerprinter,
     by_name,
     cells,
-    is_native_class,
     is_torch_name,
     literal,
     name_of,
@@ -39,7 +35,7 @@ from preheat.replay.fingerprint import (
     wrapped_functions,
 )
 from preheat.replay.origins import home_of, is_compiler, is_fixed, is_standard
-from preheat.replay.outline import SEQUENCES, Outliner, attributes, typing_parts
+from preheat.replay.outline import Outliner, attributes
 
 # Standard modules whose results depend on their arguments alone.
 _PURE_MODULES = frozenset(
@@ -48,8 +44,10 @@ _PURE_MODULES = frozenset(
     | {"string", "types", "typing", "warnings", "future__", "contextvars", "reprlib", "weakref", "collections_abc"}
 )
 _IMPURE_BUILTINS = (open, input, eval, exec, globals, __import__, id, hash)
-# Functions of those modules that read the stack or a registry.
-_IMPURE_NAMES = frozenset({"currentframe", "getLogger", "getmodule", "getsource", "getfile", "copy_context"})
+# Functions of those modules, and of torch and NumPy, that read the stack, a registry or a file.
+_IMPURE_NAMES = frozenset(
+    {"currentframe", "getLogger", "getmodule", "getsource", "getfile", "copy_context", "load", "from_file", "fromfile"}
+)
 # Code that mentions one of these can read a module's attribute by a name that it computes.
 _COMPUTES_NAMES = frozenset({"getattr", "hasattr", "vars", "dir", "__dict__", "attrgetter", "getmembers"})
 _OF_DEFINITIONS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__wrapped__")
@@ -83,6 +81,17 @@ class _Reach:
         # Of these, only the attributes count that some reachable code names. Each is given with its label.
         self.holders: dict[int, tuple[str, Any]] = {}
         self.sets: dict[str, Any] = {}
+        self.classes: dict[int, type] = {}
+        # The objects behind each name of a class or a module, in the order in which they were met.
+        self.namesakes: dict[str, list[int]] = {}
+
+    def unique(self, name: str, owner: Any) -> str:
+        """Returns a label for a class or a module's globals. Two may have the same name."""
+        name = name.replace("__mp_main__", "__main__")
+        known = self.namesakes.setdefault(name, [])
+        if id(owner) not in known:
+            known.append(id(owner))
+        return name + "'" * known.index(id(owner))
 
     def walk(self, label: str, root: Any) -> dict[str, str]:
         self.visit(label, root)
@@ -93,6 +102,11 @@ class _Reach:
                 self.visit_named(prefix, holder)
             if "nn" in self.names:
                 self.visit_all("the hooks on every module", registries.module_hooks(), only_new=True)
+            if any(name.startswith(("tree_", "_tree_", "pytree")) for name in self.names):
+                for kind in [each for each in self.classes.values() if not is_fixed(home_of(each))]:
+                    roles = {"pytree registration": registries.tree_roles(kind)}
+                    self.visit_all(self.unique(name_of(kind), kind), roles, only_new=True)
+        self.found |= registries.virtual_subclasses(list(self.classes.values()))
         for prefix, members in self.sets.items():
             name = prefix.rpartition(".")[2]
             if name in self.handled or not name.isidentifier() or prefix == label or self.names & _COMPUTES_NAMES:
@@ -137,13 +151,15 @@ class _Reach:
                     self.hold(home_of(member) if isinstance(member, types.ModuleType) else f"{label}.{name}", member)
             elif name.startswith("__") and name != "__version__":
                 continue
+            elif isinstance(member, abc.ABCMeta):
+                self.classes[id(member)] = member
             elif literal(member) or isinstance(member, types.FunctionType | types.BuiltinFunctionType):
                 self.visit_all(label, {name: member}, only_new=True)
 
     def hold(self, label: str, holder: Any) -> None:
         # Dynamo's and Inductor's settings are in the ambient state, and operators are found by their names.
         if not (isinstance(holder, types.ModuleType) and (is_compiler(label) or label.startswith("torch.ops"))):
-            self.holders.setdefault(id(holder), (label.replace("__mp_main__", "__main__"), holder))
+            self.holders.setdefault(id(holder), (label, holder))
 
     def visit(self, label: str, value: Any) -> None:
         if len(self.found) > _MAX_OBJECTS:
@@ -171,7 +187,7 @@ class _Reach:
         if isinstance(value, types.ModuleType):
             if not _is_library(value.__name__):
                 self.visit(f"{label}.__class__", type(value))
-            self.hold(value.__name__, value)
+            self.hold(self.unique(value.__name__, vars(value)), value)
             return f"{by_name(value)} {vars(value).get('__version__', '')}"
         if isinstance(value, torch.Tensor):
             raise NotReplayable(f"it reads the tensor {label}, which would be stored as a constant")
@@ -184,24 +200,25 @@ class _Reach:
             return name_of(type(value))
         self.operators.update(operator_names(value))
         if by_name(value) is not None and not isinstance(value, dataclasses.Field):
-            self.visit_all(label, _state_of_named(value))
+            self.visit_all(label, state_of_named(value))
             return self.prints.of(value)
         if is_torch_name(type(value).__module__) and hasattr(type(value), "__members__"):
             return self.prints.of(value)
-        members = _contents(value, self.prints) | ({} if wrapped_functions(value) else attributes(value))
+        members = contents_of(value, self.prints) | ({} if wrapped_functions(value) else attributes(value))
         self.visit_all(label, members | {"__class__": type(value)})
         return name_of(type(value))
 
     def describe_class(self, kind: type) -> str:
         self.names.update(("nn",) if issubclass(kind, torch.nn.Module) else ())
+        self.classes[id(kind)] = kind
         for base in kind.__mro__:
             if _is_library(base.__module__):
                 members = {name: held for name, held in vars(base).items() if _is_patch(held)}
             else:
                 members = {name: held for name, held in vars(base).items() if _is_behaviour(name, held)}
                 members["__class__"] = type(base)
-                self.hold(name_of(base), base)
-            self.visit_all(name_of(base), members, only_new=True)
+                self.hold(self.unique(name_of(base), base), base)
+            self.visit_all(self.unique(name_of(base), base), members, only_new=True)
         return self.prints.of(kind)
 
     def describe_native(self, label: str, function: Any) -> str:
@@ -209,6 +226,8 @@ class _Reach:
         home = str(getattr(getattr(function, "__objclass__", function), "__module__", None))
         if any(function is each for each in _IMPURE_BUILTINS):
             raise NotReplayable(f"it calls {function.__name__}(), whose result can differ between runs")
+        if function.__name__ in _IMPURE_NAMES and isinstance(owner, types.ModuleType | type | None):
+            raise NotReplayable(f"it calls {name_of(function)}(), whose result can differ between runs")
         self.names.add(function.__name__)
         if is_torch_name(home):
             answer = torch_state.answer_of(function) if isinstance(function, types.BuiltinFunctionType) else None
@@ -247,7 +266,7 @@ class _Reach:
         for name, held in cells(function).items() if not home_of(function).startswith("preheat.") else ():
             if _is_code(held) or not is_fixed(home_of(held)):
                 self.visit(f"{label}.{name}", held)
-            elif not is_compiler(home_of(function)):
+            elif not (is_compiler(home_of(function)) or name in _rebound(function.__code__)):
                 self.found[f"{label}.{name}"] = self.outliner.whole(held, must_know=False)
         if (compiled := vars(function).get("_torchdynamo_orig_callable")) is not None:
             self.visit(f"{label}.compiled", compiled)
@@ -256,7 +275,7 @@ class _Reach:
 
     def read_code(self, label: str, function: types.FunctionType, code: types.CodeType) -> None:
         scope, constants = function.__globals__, []
-        home = str(scope.get("__name__")).replace("__mp_main__", "__main__")
+        home = self.unique(str(scope.get("__name__")), scope)
         for step, following in itertools.pairwise(dis.get_instructions(code)):
             is_handled = following.opname != "CONTAINS_OP"
             if is_handled and step.opname.startswith("LOAD_") and isinstance(step.argval, str):
@@ -282,6 +301,11 @@ class _Reach:
                 self.visit_all("module", {each: sys.modules[each]}, only_new=True)
 
 
+def _rebound(code: types.CodeType) -> set[str]:
+    """Returns the cells that the code assigns to. In torch's wrappers those only note that they have run."""
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+
+
 def _flat(constants: Any) -> list[Any]:
     return [leaf for it in constants for leaf in (_flat(it) if type(it) in (tuple, frozenset) else [it])]
 
@@ -305,42 +329,6 @@ def _is_behaviour(name: str, member: Any) -> bool:
     is_code = isinstance(member, types.FunctionType) or wrapped_functions(member) is not None
     is_derived = name in ("_abc_impl", "_backward_cls", "_value2member_map_")
     return is_code or not (name.startswith("__") or is_derived or isinstance(member, types.MemberDescriptorType))
-
-
-def _state_of_named(value: Any) -> dict[str, Any]:
-    """Returns the state of an object that is known by its name, where it has any."""
-    if isinstance(value, contextvars.ContextVar):
-        try:
-            return {"get()": value.get()}
-        except LookupError:
-            return {}
-    if isinstance(value, logging.Logger):
-        own = {name: held for name, held in vars(value).items() if name not in vars(logging.root)}
-        return own | {"level": (value.level, value.getEffectiveLevel(), value.disabled, value.manager.disable)}
-    return typing_parts(value)
-
-
-def _contents(value: Any, prints: Fingerprinter) -> dict[str, Any]:
-    """Returns what an object holds outside its attributes. Refuses one that may hide more."""
-    if isinstance(value, set | frozenset):
-        return {str(index): item for index, item in enumerate(sorted(value, key=prints.of))}
-    if isinstance(value, SEQUENCES):
-        items = {str(index): item for index, item in enumerate(value)}
-        return items | ({"maxlen": value.maxlen} if isinstance(value, collections.deque) else {})
-    if isinstance(value, dict | types.MappingProxyType):
-        items = {f"{part} {i}": it for i, pair in enumerate(value.items()) for part, it in zip("kv", pair, strict=True)}
-        return items | ({"factory": value.default_factory} if isinstance(value, collections.defaultdict) else {})
-    if isinstance(value, types.MethodType):
-        return {"__func__": value.__func__, "__self__": value.__self__}
-    if isinstance(value, functools.partial):
-        return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if type(value) is weakref.ref:
-        return {"referent": value()}
-    if (inner := wrapped_functions(value)) is not None:
-        return {str(index): function for index, function in enumerate(inner)}
-    if is_native_class(type(value)) and not isinstance(value, types.SimpleNamespace | enum.Enum):
-        raise NotReplayable(f"an object of type {name_of(type(value))} cannot be identified in another process")
-    return {}
 
 
 def opaque(prints: Fingerprinter, value: Any, label: str = "") -> str:
@@ -386,6 +374,7 @@ def _operator(prints: Fingerprinter, name: str) -> str:
     if definition is None and any(map(has_kernel, ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA"))):
         raise NotReplayable(f"the operator {packet} is traced through a kernel that cannot be read back")
     parts = {"schema": str(op._schema), "tags": str(sorted(map(str, op.tags)))}
+    parts["kernels"] = " ".join(filter(has_kernel, registries.TRACED_THROUGH))
     if definition is not None:
         hooks = {"fake": "_abstract_fn", "backward": "_backward_fn", "setup_context": "_setup_context_fn"}
         hooks |= {"vmap": "_vmap_fn", "torch_dispatch": "_torch_dispatch_fns", "autocast": "_autocast_dtype"}

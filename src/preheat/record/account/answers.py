@@ -9,8 +9,10 @@ from __future__ import annotations
 import abc
 import importlib.machinery
 import inspect
+import re
 import sys
 import types
+import typing
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,6 +32,8 @@ from preheat.record.guards import Translator
 from preheat.record.paths import as_source, escaped, is_process_group
 from preheat.replay.fingerprint import is_native_class, literal, name_of
 from preheat.replay.origins import home_of, is_compiler, is_fixed, is_query, is_traced_state
+
+_FIELD = re.compile(r"\{\w*[.\[][^{}]*\}")
 
 
 class Answers:
@@ -67,6 +71,8 @@ class Answers:
             if folded.result is not None:
                 self._folded(folded)
         self._ranks()
+        if not self.census.names.isdisjoint(("format", "format_map")) and any(map(_FIELD.search, self.census.texts)):
+            raise NotReplayable("a format string reads an attribute or an item, out of Dynamo's sight; use an f-string")
         tensors.write(self.guards, self.sightings.tensor_questions, self.census.names, self.graphs)
 
     def _located(self, value: Any) -> list[int]:
@@ -171,10 +177,14 @@ class Answers:
 
     def _folded(self, call: FoldedCall) -> None:
         function = call.function
-        if any(function is each for each in (str, repr, format, ascii)):
+        if function is isinstance or function is issubclass:
+            self._virtual_bases(call)
+        elif function is torch.autograd.grad or getattr(function, "__name__", "") == "_autograd_grad":
+            self.sightings.tensor_questions.add("backward")
+        elif any(function is each for each in (str, repr, format, ascii, dir)):
             seen = self.census.seen_through(call.args[0]) if call.args else None
             # C code reads the real object. Python code is traced, or is seen to run.
-            if seen and seen.paths and _is_printed_natively(call.args[0].unwrap(), seen.value):
+            if seen and seen.paths and (function is dir or _is_printed_natively(call.args[0].unwrap(), seen.value)):
                 self.guards.fact(self.table.add(f"outcome({function.__name__}, {{0}})", min(seen.paths)), Probe.ANSWER)
         elif any(map(_holds_tensor, (*call.args, *call.kwargs.values()))):
             if is_about_tensor(call.result):
@@ -185,6 +195,16 @@ class Answers:
                 is_read = any(self.census.real(it) is self.census.real(call.result) for it in self._specs_read())
                 path = path if is_read else self.table.add("{0} is None", path)
             self.guards.fact(path, Probe.WHOLE)
+
+    def _virtual_bases(self, call: FoldedCall) -> None:
+        """Asks again whether one of torch's or Python's classes is registered with an ABC. Others are seen to run."""
+        if len(call.args) != 2:
+            return
+        kind = call.args[0].python_type() if call.function is isinstance else self.census.real(call.args[0])
+        given = torch.utils._pytree.tree_leaves(self.census.real(call.args[1]))
+        for base in (each for it in given for each in (it, *typing.get_args(it)) if isinstance(each, abc.ABCMeta)):
+            if (path := self._call_path("outcome(issubclass, ARGUMENTS)", [kind, base])) is not None:
+                self.guards.fact(path, Probe.ANSWER)
 
     def _specs_read(self) -> list[Any]:
         asked = self.sightings.asked.values()

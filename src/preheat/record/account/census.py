@@ -70,6 +70,8 @@ class Census:
         self.texts: set[str] = set()
         self._real: dict[int, Any] = {}
         self._made: set[int] = set(codes)
+        # For an object that the traced code creates, Dynamo keeps an instance that was never initialised.
+        self._blanks: set[int] = set()
         self._outliner = Outliner(Fingerprinter())
         self._read_trackers()
         self.names |= self.texts | {name for _, name in sightings.asked}
@@ -101,6 +103,8 @@ class Census:
         """Returns a path that is known to lead to the object. Torch's and Python's own are found by name."""
         if (seen := self.objects.get(id(value))) is not None and seen.paths:
             return next(iter(seen.paths))
+        if id(value) in self._blanks and (kind := self.path_of(type(value))) is not None:
+            return self.table.add("blank({0})", kind)
         home = home_of(value) if not isinstance(value, NATIVE_CALLABLES) else "builtins"
         if is_fixed(home) and not is_compiler(home):
             try:
@@ -153,11 +157,12 @@ class Census:
     def _read_trackers(self) -> None:
         sightings = self.sightings
         depths = {kind: trackers.depth_of(kind) for kind in set(map(type, sightings.trackers))}
-        self._made |= {
-            id(vars(each).get("value"))
+        self._blanks.update(
+            id(vars(each)["value"])
             for each in sightings.trackers
-            if isinstance(vars(each).get("mutation_type"), AttributeMutationNew)
-        }
+            if isinstance(vars(each).get("mutation_type"), AttributeMutationNew) and "value" in vars(each)
+        )
+        self._made |= self._blanks
         for source, value, tracker in sightings.wrapped:
             depth = depths.get(type(tracker)) or trackers.depth_of(type(tracker))
             if depth is Depth.SHAPE and (_has_parts_without_source(tracker) or id(tracker) in sightings.unwrapped):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from preheat.entry.guards import Probe
+from preheat.entry.guards import Import, Probe
 from preheat.errors import NotReplayable
 from preheat.record.account import answers, orders, trackers
 from preheat.record.account.census import Census, Seen
@@ -28,6 +28,7 @@ from preheat.replay.fingerprint import (
     by_name,
     is_native_class,
     literal,
+    module_name,
     without_dynamo_patch,
     wrapped_functions,
 )
@@ -56,8 +57,24 @@ def account(
     ledger.write()
     asked.write()
     orders.write(guards, census, ledger.module_tables)
+    _imports(guards, census)
     read = [leaf for path in census.literals for leaf in frames.leaves(guards.values[path])]
     sightings.addresses.check(read, census.texts.difference(each for each in read if type(each) is str))
+
+
+def _imports(guards: Translator, census: Census) -> None:
+    paths, sightings = guards.table.paths, census.sightings
+    for (module, names), count in sightings.imports.items():
+        if not is_fixed(module):
+            early = {census.path_of_source(source) for source, _, _ in sightings.wrapped[:count]}
+            # Such as type(x) and len(x) are about x. An attribute of x may have been read later.
+            early |= {
+                number
+                for number, path in enumerate(paths)
+                if path.template in ("type({0})", "len({0})", "{0}.__code__") and path.parents[0] in early
+            }
+            after = tuple(index for index, check in enumerate(guards.checks) if early.issuperset(check.paths))
+            guards.import_statements.append(Import(module_name(module), names, after))
 
 
 class _Ledger:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -13,7 +14,7 @@ import torch
 from torch._dynamo import utils, variables
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import builder, functions, object_protocol
+from torch._dynamo.variables import builder, functions, invoke_subgraph, object_protocol
 from torch._dynamo.variables.base import VariableTracker, VariableTrackerMeta
 
 from preheat.record import compat
@@ -28,7 +29,7 @@ from preheat.replay.origins import home_of, is_fixed
 from preheat.replay.torch_loader import replaced
 
 # The built-ins that can show more of an object than Dynamo wraps.
-_REVEALING_BUILTINS = (str, repr, format, ascii)
+_REVEALING_BUILTINS = (str, repr, format, ascii, dir, isinstance, issubclass)
 
 
 @dataclass
@@ -57,6 +58,8 @@ class Sightings:
     tensor_questions: set[str] = field(default_factory=set)
     # The globals of the code that loaded each built-in.
     builtins: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
+    # For each import statement, by its module and the names taken from it: how many objects had been wrapped by then.
+    imports: dict[tuple[str, tuple[str, ...]], int] = field(default_factory=dict)
     folded: list[FoldedCall] = field(default_factory=list)
     # Calls of functions that are marked constant, each with its real result.
     constant_calls: list[FoldedCall] = field(default_factory=list)
@@ -77,6 +80,7 @@ class Sightings:
         calls.hook(object_protocol.vt_identity_compare, self._comparing)
         calls.hook(InstructionTranslatorBase.call_function, self._any_call)
         calls.hook(InstructionTranslatorBase.load_builtin_from_argval, self._loading_builtin)
+        calls.hook(InstructionTranslatorBase.IMPORT_NAME, self._importing)
         calls.hook(OutputGraph.compile_subgraph, self._finishing)
         calls.hook(utils.run_node, self._running_node)
         for kind in VariableTrackerMeta.all_subclasses:
@@ -134,6 +138,11 @@ class Sightings:
 
     def _loading_builtin(self, tracer: Any, name: str) -> None:
         self.builtins[name, id(tracer.f_globals)] = tracer.f_globals
+
+    def _importing(self, tracer: Any, step: Any) -> None:
+        level, names = (each.as_python_constant() for each in tracer.stack[-2:])
+        module = importlib.util.resolve_name("." * level + step.argval, tracer.calc_package() if level else None)
+        self.imports.setdefault((module, tuple(names or ())), len(self.wrapped))
 
     def _finishing(self, *arguments: Any) -> None:
         self.containers.is_finishing = True
@@ -245,6 +254,8 @@ def watching(frame: Frame, containment: Containment, on_attempt: Callable[[Sight
         replaced(InstructionTranslator, "__init__", creating),
         compat.overridden(InstructionTranslator, "run", running),
         replaced(OutputGraph, "call_user_compiler", calling_back_end),
+        # To reuse a nested compile region, Dynamo compares a later block's objects without wrapping or guarding them.
+        replaced(invoke_subgraph, "has_reuse_entries", lambda *args, **kwargs: False),
         replaced(functions, "invoke_and_store_as_constant", taking),
         compat.overridden(
             variables.ConstDictVariable, "items", containers.watched_items(reading(ContainerUses.dict_read))
