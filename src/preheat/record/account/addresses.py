@@ -18,7 +18,7 @@ from preheat.errors import NotReplayable
 from preheat.record import compat
 from preheat.record.account.calls import CallWatcher
 from preheat.record.account.containers import function_behind, program_frame
-from preheat.replay.origins import home_of, is_fixed
+from preheat.replay.fingerprint import NATIVE_CALLABLES
 
 # A smaller number is the hash of a number.
 _LEAST_ADDRESS = 2**20
@@ -60,7 +60,7 @@ class Addresses:
         else:
             is_lazy = issubclass(type(callee), variables.LazyVariableTracker)
             function = callee.peek_value() if is_lazy else function_behind(callee)
-            is_traced = issubclass(type(callee), _TRACED_INTO) or (is_lazy and not is_fixed(home_of(function)))
+            is_traced = issubclass(type(callee), _TRACED_INTO) or (is_lazy and not _is_native(function))
             computes = not is_traced and not any(function is each for each in _HARMLESS_FUNCTIONS)
         self._is_misused |= computes
 
@@ -85,6 +85,10 @@ class Addresses:
             raise NotReplayable("it depends on the value of an id() or a hash(), which differs in each process")
         if any(map(_IN_TEXT.search, texts)):
             raise NotReplayable("it turns an object into text that holds its address or its file")
+
+
+def _is_native(function: Any) -> bool:
+    return isinstance(function, NATIVE_CALLABLES) or (type(function) is type and function.__module__ == "builtins")
 
 
 def _number(tracker: Any) -> int | None:

@@ -74,7 +74,8 @@ class Census:
         self._blanks: set[int] = set()
         self._outliner = Outliner(Fingerprinter())
         self._read_trackers()
-        self.names |= self.texts | {name for _, name in sightings.asked}
+        # Python adds empty annotations to a class when anything asks for them, so they count only if the trace did.
+        self.names = (self.names | self.texts) - {"__annotations__"} | {name for _, name in sightings.asked}
 
     def real(self, tracker: Any) -> Any:
         """Returns the object or constant that a tracker stands for, or NOT_CONSTANT."""

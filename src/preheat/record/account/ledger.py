@@ -177,7 +177,7 @@ class _Ledger:
             member = vars(owner)[name]
             if isinstance(member, (types.FunctionType, type, *NATIVE_CALLABLES)) or wrapped_functions(member):
                 return False
-            if name.startswith("__") and not is_own:
+            if name == "__annotations__" or (name.startswith("__") and not is_own):
                 return False
             is_wrapped = id(member) in self.census.objects and self.census.objects[id(member)].paths
             is_read = name in self.census.names or name == "_member_map_"
