@@ -105,3 +105,33 @@ def test_set_of_strings_that_is_iterated_hits_only_in_the_same_order(project):
     assert project.cli("run", "app.py", compiler=False, PYTHONHASHSEED=1).served == {"direct_hits": 1}
     assert project.cli("run", "app.py", compiler=False, PYTHONHASHSEED=2).served == {"graph_hits": 1}
     assert "NAMES is in another order" in project.why()
+
+
+def test_what_the_code_asks_of_a_tensor_is_checked_on_every_call(project):
+    project.write("""
+        def f(x): return x.detach() + (1 if x.is_leaf else 2)
+        def run(compile):
+            g, x = compile(f), data(4).requires_grad_()
+            return [g(x), g(x * 1)] if VERSION else g(x)
+    """).run()
+    assert project.run(VERSION=1).served == {"direct_hits": 1, "compiles": 1}
+
+
+def test_watching_a_trace_leaves_the_debugger_and_keeps_no_input_alive(project):
+    run = project.write("""
+        import gc, weakref
+        class Settings:
+            def __getattribute__(self, name): return object.__getattribute__(self, name)
+        def f(x, settings): return x + len(vars(settings))
+        def debugger(frame, event, argument): pass
+        x = data(4)
+        gc.disable()
+        sys.settrace(debugger)
+        torch.compile(f)(x, Settings())
+        assert sys.gettrace() is debugger
+        alive = weakref.ref(x)
+        del x
+        assert alive() is None
+    """).run()
+    assert run.served == {"compiles": 1}
+    assert "not stored" not in project.why()

@@ -37,7 +37,7 @@ class Assumptions:
 
 @contextlib.contextmanager
 def watching(probes: bool) -> Iterator[Assumptions]:
-    """Reads each module that Inductor finishes, whether it is new or comes from one of torch's caches."""
+    """Reads each module that Inductor finishes."""
     found = Assumptions()
     finish = CompiledFxGraph.post_compile
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,6 @@ import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import decomposition
 from torch._inductor.exc import InvalidCxxCompiler
-from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
@@ -25,7 +25,7 @@ from preheat.entry.program import TorchProgram, kernels_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
 from preheat.record import assumptions, compat, head_start, kernels, program, recipes, steering, vectors
-from preheat.record.account.calls import CallWatcher, RealCall
+from preheat.record.account.calls import RealCall
 from preheat.record.assumptions import Assumptions
 from preheat.record.containment import Containment
 from preheat.record.graph import (
@@ -38,10 +38,10 @@ from preheat.record.graph import (
 )
 from preheat.record.order import Order
 from preheat.record.split import Compile, Split
+from preheat.record.untraced import UntracedCode
 from preheat.replay import ambient, helpers, lookup, programs, torch_loader
 from preheat.replay.fingerprint import Fingerprinter
 from preheat.replay.lookup import Moment
-from preheat.replay.torch_loader import replaced
 from preheat.store import activity
 
 # A stored graph is compiled again only if the profile's sizes are this many times its own, or the other way round.
@@ -77,32 +77,10 @@ class GraphBuilder:
     failed: bool = False
     # Gives the calls of the program's code that ran for real while Dynamo traced.
     real_calls: Callable[[], Iterable[RealCall]] = tuple
-    ran_unknown_code: bool = False
 
-    @contextlib.contextmanager
-    def watching_untraced_code(self, walked: set[int]) -> Iterator[None]:
-        """Refuses the graph if compiling it runs code that no fingerprint covers.
-
-        Watching is slow, so it is done only where some of the program's code is known to run.
-        """
-        is_likely = False
-        with self.containment.step():
-            walked = walked | walked_by_settings(self.moment)
-            is_likely = bool(walked) or ambient.OVERRIDES in self.moment.ambient
-        if not is_likely:
-            yield
-            return
-        calls = CallWatcher()
-        generate = calls.paused()(GraphLowering.compile_to_module)
-        with replaced(GraphLowering, "compile_to_module", generate), calls.watching():
-            yield
-        self.ran_unknown_code, was_refused = True, self.ran_unknown_code
-        with self.containment.step():
-            calls.check()
-            for call in calls.real_calls.values():
-                for code in (frame.f_code for key, frame in call.frames.items() if key not in walked):
-                    raise NotReplayable(f"{code.co_qualname} ran while it was compiled, and what it reads is unknown")
-            self.ran_unknown_code = was_refused
+    @functools.cached_property
+    def untraced(self) -> UntracedCode:
+        return UntracedCode(self.moment, self.containment)
 
     def build(self, graph: GraphModule, inputs: Sequence[Any], compile: Compile) -> Built:
         job = _Job(self, graph, inputs)
@@ -319,7 +297,7 @@ class _Job:
             torch_loader.kernels_from(shelf.request),
             steering.tuning_for(self.hints),
             program.watching_assembly() as assembly,
-            builder.watching_untraced_code(self.facts.walked if self.facts else set()),
+            builder.untraced.watching(self.facts.walked if self.facts else set()),
         ):
             call = compile(self.graph, self.arguments)
         # An autotuner passes over the choices that it cannot build, and a template is fit only for its own count.
@@ -333,7 +311,7 @@ class _Job:
         elif self.cache is not None:
             with builder.containment.step(fatal=False):
                 self.records += shelf.records()
-            if self.facts is not None and not builder.ran_unknown_code:
+            if self.facts is not None and builder.untraced.is_covered:
                 with builder.containment.step(), torch._C.DisableTorchFunction():
                     self._capture(built, assembly, shelf, assumed, time.perf_counter() - started)
             builder.blobs |= shelf.blobs

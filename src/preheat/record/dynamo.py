@@ -60,7 +60,7 @@ class _Backend(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
         if self.passes:
             from preheat.fx.passes import run_passes
 
-            with self.builder.watching_untraced_code(set()) if self.builder else contextlib.nullcontext():
+            with self.builder.untraced.watching(set()) if self.builder else contextlib.nullcontext():
                 graph = run_passes(graph, self.passes, inputs)
         if self.builder is None or not storable:
             return compile(graph, inputs)
@@ -143,6 +143,8 @@ class Compiler:
                 if order.cache is not None and result.outcome is not Outcome.EAGER_FALLBACK:
                     seconds = time.perf_counter() - started + result.saved - builder.waited
                     result.key, result.entry = _store(moment, watched, answer, builder, seconds)
+        if watched.sightings is not None:
+            watched.sightings.release()
         result.unstored = containment.refusal
         result.errors = [*builder.faults, *containment.errors]
         return result

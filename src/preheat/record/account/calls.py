@@ -144,6 +144,10 @@ class CallWatcher:
         if self._failure is not None:
             raise self._failure
 
+    def release(self) -> None:
+        self.real_calls.clear()
+        self._handlers.clear()
+
     def _collecting(self, phase: str, info: Any) -> None:
         if sys.gettrace() is self._on_call:
             self._ignored += 1 if phase == "start" else -1

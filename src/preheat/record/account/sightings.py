@@ -30,6 +30,7 @@ from preheat.replay.torch_loader import replaced
 
 # The built-ins that can show more of an object than Dynamo wraps.
 _REVEALING_BUILTINS = (str, repr, format, ascii, dir, isinstance, issubclass)
+_FOLDING_TRACKERS = (compat.BuiltinTracker, variables.SkipFunctionVariable, variables.TorchInGraphFunctionVariable)
 
 
 @dataclass
@@ -89,6 +90,11 @@ class Sightings:
                     calls.hook(vars(kind)[method], hook)
         calls.ignore_below(_call_unwatched)
 
+    def release(self) -> None:
+        """Lets go of the program's objects now. The hooks form a cycle, which would keep its tensors alive."""
+        self.calls.release()
+        vars(self).clear()
+
     def _hooks_for(self, kind: type) -> dict[str, Callable[..., OnReturn | None]]:
         if issubclass(kind, variables.LazyVariableTracker):
             return {}
@@ -96,9 +102,7 @@ class Sightings:
         hooks = dict.fromkeys((compat.GET_ATTRIBUTE, "call_obj_hasattr", "call_method"), self._asking)
         if issubclass(kind, variables.UserDefinedObjectVariable):
             hooks |= dict.fromkeys(("as_python_constant", "guard_as_python_constant"), self._unwrapping)
-        if issubclass(
-            kind, (compat.BuiltinTracker, variables.SkipFunctionVariable, variables.TorchInGraphFunctionVariable)
-        ):
+        if issubclass(kind, _FOLDING_TRACKERS):
             hooks["call_function"] = self._calling
         return hooks
 
@@ -187,6 +191,7 @@ class Sightings:
         self.constant_calls.append(call)
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            # What it reads does not matter: it is called again, and its result is compared.
             call.result = _call_unwatched(function, args, kwargs)
             return call.result
 
@@ -194,7 +199,7 @@ class Sightings:
 
 
 def _call_unwatched(function: Any, args: Any, kwargs: Any) -> Any:
-    """What a function that is marked constant reads does not matter: it is called again, and its result compared."""
+    """Calls a function with the hooks off."""
     return function(*args, **kwargs)
 
 
@@ -218,7 +223,8 @@ def watching(frame: Frame, containment: Containment, on_attempt: Callable[[Sight
         if code is not frame.f_code:
             # torch compiles an operator such as cond for its own ends. Those sources are not relative to our frame.
             return _call_unwatched(create, (tracer, instructions, code, *args), kwargs)  # type: ignore[no-any-return]
-        current.clear()
+        while current:
+            current.pop().release()
         with containment.step():
             current.append(Sightings())
             on_attempt(current[0])
@@ -242,13 +248,13 @@ def watching(frame: Frame, containment: Containment, on_attempt: Callable[[Sight
             return current[0].taking_as_constant(take_as_constant, *args, **kwargs)
         return take_as_constant(*args, **kwargs)
 
-    def reading(note: Callable[[ContainerUses, Any, FrameType], None]) -> Callable[[Any, FrameType], None]:
+    def reading(note: Callable[[ContainerUses, Any, FrameType], None]) -> property:
         def on_read(tracker: Any, reader: FrameType) -> None:
             if current and current[0].calls.is_in_torch:
                 with current[0].calls.paused(), containment.step():
                     note(current[0].containers, tracker, reader)
 
-        return on_read
+        return containers.watched_items(on_read)
 
     with (
         replaced(InstructionTranslator, "__init__", creating),
@@ -257,9 +263,7 @@ def watching(frame: Frame, containment: Containment, on_attempt: Callable[[Sight
         # To reuse a nested compile region, Dynamo compares a later block's objects without wrapping or guarding them.
         replaced(invoke_subgraph, "has_reuse_entries", lambda *args, **kwargs: False),
         replaced(functions, "invoke_and_store_as_constant", taking),
-        compat.overridden(
-            variables.ConstDictVariable, "items", containers.watched_items(reading(ContainerUses.dict_read))
-        ),
-        compat.overridden(compat.SetTracker, "items", containers.watched_items(reading(ContainerUses.set_read))),
+        compat.overridden(variables.ConstDictVariable, "items", reading(ContainerUses.dict_read)),
+        compat.overridden(compat.SetTracker, "items", reading(ContainerUses.set_read)),
     ):
         yield
