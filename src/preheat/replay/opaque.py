@@ -8,6 +8,7 @@ refused. The compile is watched as well, and is not stored if it runs code that 
 from __future__ import annotations
 
 import abc
+import builtins
 import dataclasses
 import dis
 import functools
@@ -275,6 +276,7 @@ class _Reach:
 
     def read_code(self, label: str, function: types.FunctionType, code: types.CodeType) -> None:
         scope, constants = function.__globals__, []
+        built_in = vars(builtins)
         home = self.unique(str(scope.get("__name__")), scope)
         for step, following in itertools.pairwise(dis.get_instructions(code)):
             is_handled = following.opname != "CONTAINS_OP"
@@ -290,8 +292,8 @@ class _Reach:
             elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 if step.argval in scope:
                     self.visit_all(home, {step.argval: scope[step.argval]}, only_new=True)
-                elif step.argval in function.__builtins__:
-                    self.visit_all("builtins", {step.argval: function.__builtins__[step.argval]}, only_new=True)
+                elif step.argval in built_in:
+                    self.visit_all("builtins", {step.argval: built_in[step.argval]}, only_new=True)
 
     def visit_import(self, name: str) -> None:
         if not _is_library(name) and name not in sys.modules:

@@ -156,7 +156,7 @@ class Answers:
         kwargs = {name: self.census.real(each) for name, each in call.kwargs.items()}
         function = call.function
         if isinstance(function, types.MethodType):
-            function, args = function.__func__, [function.__self__, *args]
+            args, function = [function.__self__, *args], function.__func__
         self.census.at(self.table.locate(function), Depth.SHAPE)
         is_plain = not any(each is NOT_CONSTANT or isinstance(each, torch.Tensor) for each in (*args, *kwargs.values()))
         path = self._call_path("OWNER(REST)", [function, *args], kwargs) if is_plain else None
