@@ -135,3 +135,19 @@ def test_watching_a_trace_leaves_the_debugger_and_keeps_no_input_alive(project):
     """).run()
     assert run.served == {"compiles": 1}
     assert "not stored" not in project.why()
+
+
+def test_deleting_an_attribute_that_a_module_has_gained(project):
+    source = """
+import types
+state = sys.modules["state"] = types.ModuleType("state")
+def f(x):
+    try: del state.cache
+    except AttributeError: pass
+    return x + 1
+def run(compile):
+    if VERSION: state.cache = 1
+    return compile(f)(data(4)), hasattr(state, "cache")
+"""
+    project.write(source).run()
+    assert "direct_hits" not in project.run(VERSION=1).served

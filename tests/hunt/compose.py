@@ -119,7 +119,9 @@ def generate(seed, index):
     ways = chance.choices(WAYS, k=chance.choice(DEPTHS))
     fitting = [use for use in USES if use.traits & (value.traits | {"any"}) - {"graph"}]
     use = OWN_USE if value.text().traced and chance.random() < 0.55 else _pick(chance, fitting)
-    parts = [value, *ways, use, _pick(chance, FRAMES)]
+    # Untraced code that answers differently in each process is a stated limit: no check can see that it does.
+    frames = [frame for frame in FRAMES if not ("by_hash" in use.traits and "untraced" in frame.traits)]
+    parts = [value, *ways, use, _pick(chance, frames)]
     inlined = [chance.random() < 0.12 for _ in range(1 + len(ways))]
     changes = [Change(position, edit) for position, part in enumerate(parts) for edit in part.edits]
     changes = chance.sample(changes, min(len(changes), MOST_CHANGES))

@@ -20,7 +20,7 @@ from preheat.entry.guards import Path
 from preheat.errors import NotReplayable
 from preheat.replay import helpers
 from preheat.replay.compat import Frame
-from preheat.replay.fingerprint import module_name, name_of
+from preheat.replay.fingerprint import literal, module_name, name_of
 from preheat.replay.paths import Unreachable, Values, expression, kind_of, spelled
 
 _BASE = "__base__"
@@ -30,6 +30,8 @@ _SOURCE_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.la
 
 def as_source(value: Any) -> str:
     """Python source for a plain value."""
+    if type(value) is float:
+        return str(literal(value))
     if type(value) in _SOURCE_TYPES or type(value) is torch.device:
         return repr(value)
     if type(value) in (tuple, list):

@@ -13,6 +13,7 @@ import dataclasses
 import enum
 import functools
 import logging
+import math
 import re
 import sys
 import types
@@ -144,11 +145,16 @@ def without_dynamo_patch(value: Any) -> Any:
     return value
 
 
+def _readable(value: Any) -> str:
+    # The sign of a NaN shows in copysign and signbit, but not in repr.
+    return "-nan" if type(value) is float and value != value and math.copysign(1, value) < 0 else repr(value)
+
+
 def literal(value: Any) -> str | None:
     """The fingerprint of an immutable plain value, or None. Numbers stay readable; text may be a secret."""
     kind = type(value)
     if kind in _READABLE:
-        return repr(value)
+        return _readable(value)
     if kind is str or kind is bytes:
         return f"#{of_inputs(value)}"
     if kind is slice:
@@ -320,7 +326,9 @@ class Fingerprinter:
         if function.__kwdefaults__:
             defaults += tuple(item for pair in sorted(function.__kwdefaults__.items()) for item in pair)
         return (
-            " ".join([repr(it) if type(it) in _READABLE else self._member(it) for it in defaults]) if defaults else ""
+            " ".join([_readable(it) if type(it) in _READABLE else self._member(it) for it in defaults])
+            if defaults
+            else ""
         )
 
     def _members(self, owner: type) -> str:

@@ -6,7 +6,7 @@ has. Its *whole* is all the data that it holds, at any depth.
 
 from __future__ import annotations
 
-import collections
+import collections.abc
 import dataclasses
 import functools
 import re
@@ -158,6 +158,8 @@ class Outliner:
 
     def order(self, container: Any) -> str:
         """Returns the fingerprint of a dict's keys or a set's members, in the order that iteration gives."""
+        if not (isinstance(container, collections.abc.Set) or hasattr(type(container), "keys")):
+            return name_of(type(container))  # Iterating over it could fail, or use it up.
         keys = [key for key in ordered_keys(container) if not (type(key) is str and _MARKS.fullmatch(key))]
         described = [literal(key) or self.whole(key, must_know=False) for key in keys]
         parts = {"members": f"#{of_inputs(sorted(described))}", "order": f"#{of_inputs(described)}"}

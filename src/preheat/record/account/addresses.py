@@ -16,8 +16,8 @@ from torch._dynamo.variables.base import VariableTracker
 
 from preheat.errors import NotReplayable
 from preheat.record import compat
-from preheat.record.account.calls import CallWatcher
-from preheat.record.account.containers import function_behind, program_frame
+from preheat.record.account.calls import CallWatcher, OnReturn
+from preheat.record.account.containers import function_behind, method_name, program_frame
 from preheat.replay.fingerprint import NATIVE_CALLABLES
 
 # A smaller number is the hash of a number.
@@ -41,25 +41,36 @@ class Addresses:
         self.taken: set[int] = set()
         self._calls = calls
         self._is_misused = False
+        # How many calls are under way that order by a key function. They compare its results out of sight.
+        self._orderings = 0
 
     def note_result(self, result: Any) -> None:
         number = vars(result).get("value") if result is not None else None
         if type(number) is int and abs(number) >= _LEAST_ADDRESS:
             self.taken.add(number)
+            self._is_misused |= self._orderings > 0
             # Few traces take an address, and the others are spared a hook on each step.
             self._calls.hook(InstructionTranslatorBase.step, self._stepping)
 
-    def note_call(self, tracer: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        if not self.taken or not self._holds_address(tracer, (*args, *kwargs.values())):
-            return
-        callee = callee.unwrap()
+    def note_call(self, tracer: Any, callee: Any, args: Any, kwargs: Any) -> OnReturn | None:
+        if self.taken and self._holds_address(tracer, (*args, *kwargs.values())):
+            self._note_use(callee.unwrap())
+        if "key" not in kwargs or not _is_ordering(callee):
+            return None
+        self._orderings += 1
+        return self._end_ordering
+
+    def _end_ordering(self, result: Any) -> None:
+        self._orderings -= 1
+
+    def _note_use(self, callee: Any) -> None:
         owner = vars(callee).get("obj")
         if owner is not None:
             # A container's methods only keep and compare. A string's or a tensor's compute.
             computes = issubclass(type(owner.unwrap()), (variables.ConstantVariable, variables.TensorVariable))
         else:
             is_lazy = issubclass(type(callee), variables.LazyVariableTracker)
-            function = callee.peek_value() if is_lazy else function_behind(callee)
+            function = function_behind(callee)
             is_traced = issubclass(type(callee), _TRACED_INTO) or (is_lazy and not _is_native(function))
             computes = not is_traced and not any(function is each for each in _HARMLESS_FUNCTIONS)
         self._is_misused |= computes
@@ -85,6 +96,11 @@ class Addresses:
             raise NotReplayable("it depends on the value of an id() or a hash(), which differs in each process")
         if any(map(_IN_TEXT.search, texts)):
             raise NotReplayable("it turns an object into text that holds its address or its file")
+
+
+def _is_ordering(callee: Any) -> bool:
+    function = function_behind(callee)
+    return any(function is each for each in (sorted, min, max, list.sort)) or method_name(callee) == "sort"
 
 
 def _is_native(function: Any) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import importlib.machinery
 import inspect
+import os
 import re
 import sys
 import types
@@ -30,10 +31,11 @@ from preheat.record.account.trackers import Depth
 from preheat.record.backend import Built
 from preheat.record.guards import Translator
 from preheat.record.paths import as_source, escaped, is_process_group
-from preheat.replay.fingerprint import is_native_class, literal, name_of
+from preheat.replay.fingerprint import literal, name_of
 from preheat.replay.origins import home_of, is_compiler, is_fixed, is_query, is_traced_state
 
 _FIELD = re.compile(r"\{\w*[.\[][^{}]*\}")
+_PURE_MODULES = re.compile(r"(builtins|_?operator|_?struct|math|typing|itertools|_?functools|torch|optree)\b")
 
 
 class Answers:
@@ -70,6 +72,8 @@ class Answers:
         for folded in self.sightings.folded:
             if folded.result is not None:
                 self._folded(folded)
+        for substituted in self.sightings.substituted:
+            self._substituted(substituted)
         self._ranks()
         if not self.census.names.isdisjoint(("format", "format_map")) and any(map(_FIELD.search, self.census.texts)):
             raise NotReplayable("a format string reads an attribute or an item, out of Dynamo's sight; use an f-string")
@@ -183,8 +187,7 @@ class Answers:
             self.sightings.tensor_questions.add("backward")
         elif any(function is each for each in (str, repr, format, ascii, dir)):
             seen = self.census.seen_through(call.args[0]) if call.args else None
-            # C code reads the real object. Python code is traced, or is seen to run.
-            if seen and seen.paths and (function is dir or _is_printed_natively(call.args[0].unwrap(), seen.value)):
+            if seen and seen.paths and (function is dir or self._is_printed_for_real(call.args[0], seen.value)):
                 self.guards.fact(self.table.add(f"outcome({function.__name__}, {{0}})", min(seen.paths)), Probe.ANSWER)
         elif any(map(_holds_tensor, (*call.args, *call.kwargs.values()))):
             if is_about_tensor(call.result):
@@ -195,6 +198,21 @@ class Answers:
                 is_read = any(self.census.real(it) is self.census.real(call.result) for it in self._specs_read())
                 path = path if is_read else self.table.add("{0} is None", path)
             self.guards.fact(path, Probe.WHOLE)
+
+    def _is_printed_for_real(self, tracker: Any, value: Any) -> bool:
+        printers = (inspect.getattr_static(type(value), name) for name in ("__str__", "__repr__", "__format__"))
+        is_traced = any(id(getattr(each, "__code__", None)) in self.census.traced for each in printers)
+        return issubclass(type(tracker.unwrap()), variables.UserDefinedObjectVariable) and not is_traced
+
+    def _substituted(self, call: FoldedCall) -> None:
+        function = call.function
+        is_pure = function in (sys.intern, os.fspath) or _PURE_MODULES.match(str(getattr(function, "__module__", "")))
+        if is_pure or call.result is None:
+            return
+        if all(each.is_python_constant() for each in (*call.args, *call.kwargs.values())):
+            if self.census.real(call.result) is None:
+                raise NotReplayable(f"Dynamo called {name_of(function)} while it traced, and never does again")
+            self.guards.fact(self._repeated(call), Probe.WHOLE)
 
     def _virtual_bases(self, call: FoldedCall) -> None:
         """Asks again whether one of torch's or Python's classes is registered with an ABC. Others are seen to run."""
@@ -236,10 +254,6 @@ class Answers:
                 if (path := self.census.path_of_source(tracker.source)) is None:
                     raise NotReplayable("it asks for its rank in a group that cannot be found again")
                 self.guards.answer("{0}.rank()", path)
-
-
-def _is_printed_natively(tracker: Any, value: Any) -> bool:
-    return issubclass(type(tracker), variables.UserDefinedObjectVariable) and is_native_class(type(value))
 
 
 def _holds_tensor(tracker: Any) -> bool:

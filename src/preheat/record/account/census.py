@@ -70,6 +70,7 @@ class Census:
         self.texts: set[str] = set()
         self._real: dict[int, Any] = {}
         self._made: set[int] = set(codes)
+        self.traced = frozenset(codes)
         # For an object that the traced code creates, Dynamo keeps an instance that was never initialised.
         self._blanks: set[int] = set()
         self._outliner = Outliner(Fingerprinter())

@@ -61,18 +61,25 @@ def _only_asks_if_constant(frame: FrameType | None) -> bool:
 
 
 def function_behind(callee: Any) -> Any:
-    """Returns the real function of a tracker. Reading an attribute of a lazy one would make Dynamo guard on it."""
+    """Returns the real function or constant of a tracker. Reading an attribute of a lazy one would add a guard."""
     callee = callee.unwrap()
+    if issubclass(type(callee), variables.LazyVariableTracker):
+        return callee.peek_value()
     held = vars(callee)
     return held.get("fn", held.get("value", getattr(type(callee), "_fn", None)))
 
 
+def method_name(callee: Any) -> Any:
+    held = vars(callee.unwrap())
+    return held.get("name") or held.get("method_name") or getattr(held.get("descriptor"), "__name__", "")
+
+
 def _is_blind_call(callee: Any, has_keywords: bool) -> bool:
-    function, held = function_behind(callee), vars(callee.unwrap())
+    function, owner = function_behind(callee), vars(callee.unwrap()).get("obj")
     if any(function is each for each in _BLIND_FUNCTIONS):
         return not has_keywords  # With a key function, the order decides between equals.
-    name = held.get("name") or held.get("method_name") or getattr(held.get("descriptor"), "__name__", "")
-    return name in _BLIND_METHODS and "obj" in held and issubclass(held["obj"].python_type(), set | frozenset)
+    is_blind = method_name(callee) in _BLIND_METHODS
+    return is_blind and owner is not None and issubclass(owner.python_type(), set | frozenset)
 
 
 class ContainerUses:

@@ -36,6 +36,10 @@ from preheat.replay.origins import home_of, is_fixed
 from preheat.replay.outline import HOOK_TABLES, MODULE_TABLES, attributes, name_code
 
 _NO_IDENTITY = (tuple, frozenset, str, bytes, slice, types.MethodType, types.MappingProxyType, *NATIVE_CALLABLES)
+_UNIQUE_OR_LOCATED = (
+    *(bool, types.NoneType, types.EllipsisType, types.NotImplementedType),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme, tuple, frozenset, str, bytes),
+)
 _NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _TREE_MODULES = re.compile(r"torch\.utils\._(cxx_)?pytree|torch\._dynamo\.polyfills\.pytree|optree\b")
 
@@ -93,7 +97,7 @@ class _Ledger:
     def write(self) -> None:
         census = self.census
         self._builtins()
-        compared = {id(seen.value) for seen in map(census.seen_through, census.sightings.compared.values()) if seen}
+        compared = self._compared()
         changes_tables = any(map(self._is_changed_table, census.sightings.containers.dicts.values()))
         for seen in list(census.objects.values()):
             if id(seen.value) in self.module_tables and seen.depth < Depth.WHOLE and not changes_tables:
@@ -111,6 +115,14 @@ class _Ledger:
         self._attributes()
         self._scopes()
         self._registries()
+
+    def _compared(self) -> set[int]:
+        """Returns the ids of the objects that ``is`` was applied to."""
+        pairs = self.census.sightings.compared
+        for left, right in (map(self.census.real, pair) for pair in pairs):
+            if _may_be_copies(left) and literal(left) == literal(right):
+                raise NotReplayable(f"it asks whether two equal values of type {type(left).__name__} are one object")
+        return {id(seen.value) for pair in pairs for seen in map(self.census.seen_through, pair) if seen}
 
     def _is_changed_table(self, use: Any) -> bool:
         is_changed = getattr(vars(use.tracker).get("mutation_type"), "is_modified", False)
@@ -245,6 +257,13 @@ class _Ledger:
                 with contextlib.suppress(TypeError):  # A class that cannot be hashed cannot be registered.
                     hash(self.table.values[path])
                     self._answer("tree_roles({0})", path)
+
+
+def _may_be_copies(value: Any) -> bool:
+    """Returns True for a plain value that is known by its text alone, and of which equal copies can exist."""
+    if type(value) is int:
+        return not -5 <= value <= 256  # CPython keeps one object for each of these.
+    return literal(value) is not None and not isinstance(value, _UNIQUE_OR_LOCATED)
 
 
 def _slots(paths: Sequence[int]) -> str:

@@ -51,8 +51,8 @@ class Sightings:
     unsourced: dict[int, Any] = field(default_factory=dict)
     # Trackers whose real object Dynamo took out, to compute with it.
     unwrapped: dict[int, Any] = field(default_factory=dict)
-    # Trackers that ``is`` was applied to.
-    compared: dict[int, Any] = field(default_factory=dict)
+    # The pairs of trackers that ``is`` was applied to.
+    compared: list[tuple[Any, ...]] = field(default_factory=list)
     # A tracker, and an attribute that it was asked for, by the tracker's id and the name.
     asked: dict[tuple[int, str], Any] = field(default_factory=dict)
     # Attributes and methods of tensors that gave something other than a tensor.
@@ -64,6 +64,8 @@ class Sightings:
     folded: list[FoldedCall] = field(default_factory=list)
     # Calls of functions that are marked constant, each with its real result.
     constant_calls: list[FoldedCall] = field(default_factory=list)
+    # Calls of native functions that Dynamo has a Python version of, and runs for real if their arguments are constant.
+    substituted: list[FoldedCall] = field(default_factory=list)
     containers: ContainerUses = field(default_factory=ContainerUses)
     calls: CallWatcher = field(init=False)
     addresses: Addresses = field(init=False)
@@ -82,6 +84,8 @@ class Sightings:
         calls.hook(InstructionTranslatorBase.call_function, self._any_call)
         calls.hook(InstructionTranslatorBase.load_builtin_from_argval, self._loading_builtin)
         calls.hook(InstructionTranslatorBase.IMPORT_NAME, self._importing)
+        calls.hook(InstructionTranslatorBase.DELETE_ATTR, self._deleting)
+        calls.hook(variables.PolyfilledFunctionVariable.call_function, self._calling_substitute)
         calls.hook(OutputGraph.compile_subgraph, self._finishing)
         calls.hook(utils.run_node, self._running_node)
         for kind in VariableTrackerMeta.all_subclasses:
@@ -131,14 +135,22 @@ class Sightings:
         if issubclass(type(value), list | set | frozenset):
             self._without_source(value)
 
-    def _any_call(self, *arguments: Any) -> None:
-        self.containers.note_call(*arguments)
-        self.addresses.note_call(*arguments)
+    def _any_call(self, tracer: Any, callee: Any, args: Any, kwargs: Any) -> OnReturn | None:
+        self.containers.note_call(tracer, callee, args, kwargs)
+        if containers.function_behind(callee) is delattr and len(args) == 2:
+            owner, name = args[0], containers.function_behind(args[1])
+            if type(name) is str:
+                self.asked[id(owner), name] = owner
+        return self.addresses.note_call(tracer, callee, args, kwargs)
+
+    def _deleting(self, tracer: Any, step: Any) -> None:
+        # Dynamo looks for the attribute on the real object, without asking its tracker.
+        self.asked[id(tracer.stack[-1]), step.argval] = tracer.stack[-1]
 
     def _comparing(self, *pair: Any) -> None:
         # Dynamo also tries identity as a short cut to equality.
         if InstructionTranslator.current_tx().output.current_tx.current_instruction.opname == "IS_OP":
-            self.compared.update((id(each), each) for each in pair)
+            self.compared.append(pair)
 
     def _loading_builtin(self, tracer: Any, name: str) -> None:
         self.builtins[name, id(tracer.f_globals)] = tracer.f_globals
@@ -184,6 +196,12 @@ class Sightings:
             return None
         call = FoldedCall(function, list(args), dict(kwargs))
         self.folded.append(call)
+        return functools.partial(setattr, call, "result")
+
+    def _calling_substitute(self, callee: Any, tracer: Any, args: Any, kwargs: Any) -> OnReturn | None:
+        if not callee.can_constant_fold_through():
+            return None
+        self.substituted.append(call := FoldedCall(callee.fn, list(args), dict(kwargs)))
         return functools.partial(setattr, call, "result")
 
     def taking_as_constant(self, take: Any, tracer: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
