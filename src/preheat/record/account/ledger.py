@@ -119,9 +119,9 @@ class _Ledger:
     def _compared(self) -> set[int]:
         """Returns the ids of the objects that ``is`` was applied to."""
         pairs = self.census.sightings.compared
-        for left, right in (map(self.census.real, pair) for pair in pairs):
-            if _may_be_copies(left) and literal(left) == literal(right):
-                raise NotReplayable(f"it asks whether two equal values of type {type(left).__name__} are one object")
+        for left, right in pairs:
+            if _may_be_copies(value := self.census.real(right)) and literal(value) == literal(self.census.real(left)):
+                raise NotReplayable(f"it asks whether two equal values of type {type(value).__name__} are one object")
         return {id(seen.value) for pair in pairs for seen in map(self.census.seen_through, pair) if seen}
 
     def _is_changed_table(self, use: Any) -> bool:

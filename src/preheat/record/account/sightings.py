@@ -80,7 +80,7 @@ class Sightings:
         calls.hook(builder.VariableBuilder.__call__, self._wrapping)
         calls.hook(builder.SourcelessBuilder.create, lambda tracer, value: self._without_source(value))
         calls.hook(variables.ConstantVariable.create, self._constant)
-        calls.hook(object_protocol.vt_identity_compare, self._comparing)
+        calls.hook(InstructionTranslatorBase.IS_OP, self._comparing)
         calls.hook(InstructionTranslatorBase.call_function, self._any_call)
         calls.hook(InstructionTranslatorBase.load_builtin_from_argval, self._loading_builtin)
         calls.hook(InstructionTranslatorBase.IMPORT_NAME, self._importing)
@@ -147,10 +147,8 @@ class Sightings:
         # Dynamo looks for the attribute on the real object, without asking its tracker.
         self.asked[id(tracer.stack[-1]), step.argval] = tracer.stack[-1]
 
-    def _comparing(self, *pair: Any) -> None:
-        # Dynamo also tries identity as a short cut to equality.
-        if InstructionTranslator.current_tx().output.current_tx.current_instruction.opname == "IS_OP":
-            self.compared.append(pair)
+    def _comparing(self, tracer: Any, step: Any) -> None:
+        self.compared.append(tuple(tracer.stack[-2:]))
 
     def _loading_builtin(self, tracer: Any, name: str) -> None:
         self.builtins[name, id(tracer.f_globals)] = tracer.f_globals
