@@ -17,6 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTra
 from torch._dynamo.variables import builder, functions, invoke_subgraph, object_protocol
 from torch._dynamo.variables.base import VariableTracker, VariableTrackerMeta
 
+from preheat.errors import NotReplayable
 from preheat.record import compat
 from preheat.record.account import containers
 from preheat.record.account.addresses import Addresses
@@ -86,6 +87,7 @@ class Sightings:
         calls.hook(InstructionTranslatorBase.IMPORT_NAME, self._importing)
         calls.hook(InstructionTranslatorBase.DELETE_ATTR, self._deleting)
         calls.hook(variables.PolyfilledFunctionVariable.call_function, self._calling_substitute)
+        calls.hook(variables.misc.ComptimeVariable.call_function, self._running_comptime)
         calls.hook(OutputGraph.compile_subgraph, self._finishing)
         calls.hook(utils.run_node, self._running_node)
         for kind in VariableTrackerMeta.all_subclasses:
@@ -157,6 +159,11 @@ class Sightings:
         level, names = (each.as_python_constant() for each in tracer.stack[-2:])
         module = importlib.util.resolve_name("." * level + step.argval, tracer.calc_package() if level else None)
         self.imports.setdefault((module, tuple(names or ())), len(self.wrapped))
+
+    def _running_comptime(self, callee: Any, tracer: Any, *arguments: Any) -> None:
+        # torch's own uses, such as mark_static, only add guards.
+        if not is_fixed(str(tracer.f_globals.get("__name__"))):
+            raise NotReplayable("it uses comptime, whose state another process cannot check")
 
     def _finishing(self, *arguments: Any) -> None:
         self.containers.is_finishing = True

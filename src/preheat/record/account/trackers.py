@@ -27,7 +27,7 @@ LazyVariableTracker LazyConstant ComputedLazyConstant
 _GUARDED = """
 Tensor TensorWithTFOverride NumpyNdarray UnspecializedPython FakeItem SymNode TorchScriptObject CustomClassObject Stream
 CudaStream XpuStream Event CUDAMemPool TritonKernel DelayGraphBreak WorldMetaClass AutogradEngine FuncTorchInterpreter
-TorchFunctionModeStack
+TorchFunctionModeStack Comptime
 """
 
 # These wrap each part that they read, with a source of its own. One that has no source itself cannot do that, and is
@@ -84,7 +84,6 @@ WrapperDescriptor XPUDevice ZipLongest Zip _KwargAttrException _WrappedSkipFunct
 
 _REFUSED = {
     "Random": "a random.Random",
-    "Comptime": "comptime",
     "NNModule": "a module that Dynamo builds into the graph",
     "KeyedJaggedTensor": "a KeyedJaggedTensor",
     "TritonSetAllocator": "Triton's allocator",
