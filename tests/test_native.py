@@ -116,11 +116,11 @@ def test_interrupt_ends_the_build_of_the_header_and_leaves_no_part_of_it(project
     )
     compiler.chmod(0o755)
     project.write("""
-        import signal, threading
+        import signal, time
         from preheat.record import head_start
         signal.signal(signal.SIGINT, signal.default_int_handler)
         head_start.begin()
-        threading.Event().wait()
+        while True: time.sleep(0.05)  # Another thread may take the signal, which would not end a longer wait.
     """)
     variables = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": project.root / "torch", "TMPDIR": project.root}
     run = finish(project.start("run", "app.py", TORCHINDUCTOR_COMPILE_THREADS=2, **variables))

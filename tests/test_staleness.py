@@ -2,6 +2,7 @@ import importlib
 import pkgutil
 
 import pytest
+import torch
 from support import cases
 
 PROGRAMS = cases("changed.txt")
@@ -151,3 +152,26 @@ def run(compile):
 """
     project.write(source).run()
     assert "direct_hits" not in project.run(VERSION=1).served
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="Dynamo itself writes 0x... in place of the address")
+def test_text_that_holds_an_address_is_not_stored(project):
+    project.write("""
+        class Part: pass
+        part = Part()
+        def f(x): return x + 1, str(part)[-8:]
+        def run(compile): return compile(f)(data(4))
+    """).run()
+    assert project.run().misses == {"unsupported": 1}
+    assert "text that holds its address" in project.why()
+
+
+def test_text_of_a_standard_container_follows_its_contents(project):
+    project.write("""
+        import collections
+        def f(x, options): return x + 1, str(options)
+        def run(compile): return compile(f)(data(4), collections.ChainMap({"a": 1 + VERSION}, {"b": 2}))
+    """).run()
+    assert project.run(compiler=False).served == {"direct_hits": 1}
+    # Whether this is a hit depends on the version of torch. The run compares the text with eager's.
+    assert project.run(VERSION=1).served

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import sys
-import sysconfig
 import types
 from typing import Any
 
@@ -26,7 +26,7 @@ def is_standard(module: str) -> bool:
     """Returns True for a module of the standard library, and False for a user's file that shares its name."""
     package = module.partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None)
-    folders = (sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED") or "\0", sys.base_prefix)
+    folders = (os.path.dirname(functools.__file__), sys.base_prefix, sys.base_exec_prefix)
     return package in sys.stdlib_module_names and (
         file is None or (file.startswith(folders) and "site-packages" not in file)
     )

@@ -178,7 +178,7 @@ class CallWatcher:
         package = str(home).partition(".")[0]
         handler: Callable[[FrameType], Any] | None = self._program_call
         if package in _BYSTANDERS and is_standard(package):
-            handler = self._ignore
+            handler = self._standard_question if code.co_name == "__repr__" else self._ignore
         elif code.co_name == "<module>":
             # An expression that Dynamo evaluates to follow a source, or a generated module of Inductor's.
             handler = None

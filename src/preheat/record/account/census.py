@@ -15,6 +15,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 from torch._guards import ChainedSource
 
 from preheat.errors import NotReplayable
+from preheat.record import compat
 from preheat.record.account import routes, trackers
 from preheat.record.account.routes import Step
 from preheat.record.account.sightings import Sightings
@@ -52,7 +53,7 @@ def _root(source: Any) -> Any:
 
 def _has_parts_without_source(tracker: Any) -> bool:
     items = vars(tracker).get("items")
-    parts = [key.vt for key in items] if type(items) is dict and "user_cls" not in vars(tracker) else items
+    parts = [key.vt for key in items] if issubclass(type(tracker), compat.SetTracker) and items else items
     return type(parts) in (list, tuple) and any(vars(part).get("source") is None for part in parts)
 
 

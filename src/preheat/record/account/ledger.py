@@ -215,6 +215,8 @@ class _Ledger:
             kind = trackers.short_name(type(tracker))
             if kind in ("FrameSummary", "Frame") or (kind == "Traceback" and name != "tb_next"):
                 raise NotReplayable("it reads file names or line numbers from a traceback")
+            if kind == "ContextVar" and self.census.path_of_source(tracker.source) is None:
+                raise NotReplayable("it reads a context variable that cannot be found again")
             seen = self.census.seen_through(tracker)
             if seen is None or not seen.paths or literal(seen.value) is not None:
                 continue
