@@ -215,30 +215,31 @@ class PathTable:
 
     def _template(self, root: ast.expr, base: int, whole: bool) -> tuple[str, tuple[int, ...]]:
         parents: list[int] = []
-
-        def rewrite(node: Any, is_inner: bool) -> Any:
-            if isinstance(node, list):
-                return [rewrite(each, True) for each in node]
-            if not isinstance(node, ast.AST):
-                return node
-            is_callee = isinstance(node, ast.Name) and node.id != _BASE
-            if is_inner and not is_callee and _is_path(node):
-                number = self._node(node, base)  # type: ignore[arg-type]
-                if number not in parents:
-                    parents.append(number)
-                return ast.Name(f"__path{parents.index(number)}__")
-            if isinstance(node, ast.Name) and node.id not in helpers.NAMESPACE and not hasattr(builtins, node.id):
-                raise NotReplayable(f"Dynamo guards on {ast.unparse(root)}, which preheat cannot evaluate")
-            fields = {name: rewrite(value, True) for name, value in ast.iter_fields(node) if name != "func"}
-            if isinstance(node, ast.Call):
-                # A method is fetched and called in one step; a bound method is no path.
-                fields["func"] = rewrite(node.func, not isinstance(node.func, ast.Attribute))
-            return type(node)(**fields)
-
-        template = escaped(ast.unparse(rewrite(root, whole)))
+        template = escaped(ast.unparse(self._rewrite(root, whole, root, base, parents)))
         for index in range(len(parents)):
             template = template.replace(f"__path{index}__", f"{{{index}}}")
         return template, tuple(parents)
+
+    def _rewrite(self, node: Any, is_inner: bool, root: ast.expr, base: int, parents: list[int]) -> Any:
+        """A method, since a recursive closure is a cycle, which would keep the frame's tensors alive."""
+        rewrite = functools.partial(self._rewrite, root=root, base=base, parents=parents)
+        if isinstance(node, list):
+            return [rewrite(each, True) for each in node]
+        if not isinstance(node, ast.AST):
+            return node
+        is_callee = isinstance(node, ast.Name) and node.id != _BASE
+        if is_inner and not is_callee and _is_path(node):
+            number = self._node(node, base)  # type: ignore[arg-type]
+            if number not in parents:
+                parents.append(number)
+            return ast.Name(f"__path{parents.index(number)}__")
+        if isinstance(node, ast.Name) and node.id not in helpers.NAMESPACE and not hasattr(builtins, node.id):
+            raise NotReplayable(f"Dynamo guards on {ast.unparse(root)}, which preheat cannot evaluate")
+        fields = {name: rewrite(value, True) for name, value in ast.iter_fields(node) if name != "func"}
+        if isinstance(node, ast.Call):
+            # A method is fetched and called in one step; a bound method is no path.
+            fields["func"] = rewrite(node.func, not isinstance(node.func, ast.Attribute))
+        return type(node)(**fields)
 
 
 def _is_path(node: ast.AST) -> bool:
