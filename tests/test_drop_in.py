@@ -103,7 +103,7 @@ def test_index_out_of_range_is_still_an_error_when_replayed(project):
     [
         ("", "backend='eager'", "its back end is eager"),
         ("import time\ndef timed(graph): time.time()", "options={'post_grad_custom_post_pass': timed}", "module time"),
-        ("f = lambda x: x + (1 if hash('name') else 1)", "", "the value of an id() or a hash()"),
+        ("f = lambda x: x + 1 + hash('name') % 1", "", "the value of an id() or a hash()"),
         (
             "draw = torch.compiler.assume_constant_result(lambda n=iter(range(99)): next(n))\n"
             "f = lambda x: x + 1 + 0 * draw()",
