@@ -14,8 +14,9 @@ from servers import redis_server
 from preheat.entry.digest import of_content
 from preheat.entry.records import Graph
 from preheat.entry.target import Target
-from preheat.store import MemoryStore, open_store, sharing
+from preheat.store import MemoryStore, open_store
 from preheat.store.cache import Cache
+from preheat.store.leases import placement
 from preheat.store.remote import Remote
 
 KEY = "cold"
@@ -62,7 +63,7 @@ def simulate(url: str, clients: int, compile_seconds: float = 0.0) -> Outcome:
         if _load(cache):
             return "early"
         missed.wait()
-        with sharing.lease(KEY, None, cache.remote, wait=300):
+        with placement.lease(KEY, None, cache.remote, wait=300):
             if _load(cache):
                 return "load"
             compile(cache)

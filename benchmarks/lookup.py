@@ -69,7 +69,7 @@ def work(family: str, models: int, layers: int) -> None:
 def work_without_remote() -> None:
     """All that a start asks of the remote store, for ten frames that miss."""
     from preheat.entry.records import Entry, Tuning
-    from preheat.runtime import stores
+    from preheat.host import stores
 
     cache = stores.current()
     assert cache is not None

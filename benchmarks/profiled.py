@@ -62,19 +62,19 @@ def recording(args: argparse.Namespace) -> dict[str, Any]:
     """The one statement that recording adds to a call, on its own."""
     import preheat
     from preheat.profile import file
-    from preheat.runtime.observers import Top
+    from preheat.runtime.observe.calls import EntryFrame
 
-    top, nothing = Top(lambda x, y: x, ()), torch.empty((), device="meta")
+    top, nothing = EntryFrame(lambda x, y: x, ()), torch.empty((), device="meta")
     pair, calls = (torch.ones(8, 32), torch.ones(8, 32)), 200_000
     started = time.perf_counter()
     for _ in range(calls):
-        top.recorder.record(pair, {})
+        top.counter.record(pair, {})
     same, spent, resident = (time.perf_counter() - started) / calls, 0.0, []
     for rows in range(2, 1002):
         shapes = [nothing.expand(rows, columns) for columns in range(2, 1002)]
         started = time.perf_counter()
         for each in shapes:
-            top.recorder.record((each, each), {})
+            top.counter.record((each, each), {})
         spent += time.perf_counter() - started
         resident += [_resident_bytes()] if rows % 200 == 1 else []
     profile = preheat.profile.current()

@@ -22,7 +22,7 @@ def main() -> None:
     from transformers import BertConfig, BertModel
 
     import preheat
-    from preheat.record import figures
+    from preheat.record.trace import figures
 
     config = BertConfig(hidden_size=384, num_attention_heads=12, intermediate_size=1536, num_hidden_layers=args.layers)
     model, tokens = BertModel(config).eval().requires_grad_(False), torch.randint(1000, (4, 32))

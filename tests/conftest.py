@@ -4,6 +4,8 @@ import os
 import pytest
 from support import ForkServer, Project
 
+pytest_plugins = ["support.servers"]
+
 
 @pytest.fixture(scope="session")
 def torch_cache(tmp_path_factory):

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from preheat import lazy
 from preheat.counters import Stats, stats
 from preheat.errors import CacheMiss, PreheatError, PreheatWarning, SettingsError
+from preheat.process import flush
 from preheat.settings import configure
 
 if TYPE_CHECKING:
-    from preheat.runtime.ahead import warm_up
+    from preheat.runtime.ahead.warm_up import warm_up
     from preheat.runtime.api import compile
     from preheat.runtime.install import install, load_ipython_extension
-    from preheat.runtime.stores import flush
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,10 +32,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "preheat.runtime.ahead": ("warm_up",),
+    "preheat.runtime.ahead.warm_up": ("warm_up",),
     "preheat.runtime.api": ("compile",),
     "preheat.runtime.install": ("install", "load_ipython_extension"),
-    "preheat.runtime.stores": ("flush",),
     "preheat.bundle": (),
     "preheat.fx": (),
     "preheat.profile": (),

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import enum
-import os
 import threading
 from dataclasses import dataclass, field
+
+from preheat.process import State
 
 
 class Outcome(enum.StrEnum):
@@ -65,7 +66,7 @@ class Stats:
     confirmed: int = 0
 
 
-class Tally:
+class Counters(State):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._outcomes: collections.Counter[str] = collections.Counter()
@@ -117,15 +118,10 @@ class Tally:
                 confirmed=self._confirmed,
             )
 
-    def _renew_lock(self) -> None:
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
-
-
-process = Tally()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=process._renew_lock)
 
 
 def stats() -> Stats:
     """The counters of this process, as they stand now."""
-    return process.snapshot()
+    return Counters.get().snapshot()

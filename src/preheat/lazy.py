@@ -1,15 +1,20 @@
-"""Lets a package export names whose modules are imported only when they are first asked for."""
+"""Puts work off until its result is first asked for: a package's exports, and an object's attributes."""
 
 from __future__ import annotations
 
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 
 def exports(package: str, homes: Mapping[str, Sequence[str]]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The package's ``__getattr__`` and ``__dir__``. ``homes`` has names by module; none means the module itself."""
+    """Returns a package's ``__getattr__`` and ``__dir__``.
+
+    ``homes`` has the exported names by module. A module with no names is exported itself.
+    """
 
     def get(name: str) -> Any:
         for home, names in homes.items():
@@ -19,3 +24,20 @@ def exports(package: str, homes: Mapping[str, Sequence[str]]) -> tuple[Callable[
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return get, lambda: sorted({*vars(sys.modules[package]), *sys.modules[package].__all__})
+
+
+class attribute(Generic[T]):
+    """An attribute that is worked out at its first use. If two threads do so at once, both get the first result.
+
+    ``functools.cached_property`` would do, but before Python 3.12 it holds one lock for all instances of a class.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value

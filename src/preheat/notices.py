@@ -8,19 +8,31 @@ import warnings
 
 from preheat import settings
 from preheat.errors import PreheatWarning
+from preheat.process import State
 
 logger = logging.getLogger("preheat")
-_warned: set[str] = set()
+
+
+class _Warned(State):
+    def __init__(self) -> None:
+        self.topics: set[str] = set()
+
+
+def is_first(topic: str) -> bool:
+    """Returns True the first time that this process asks about a topic."""
+    topics = _Warned.get().topics
+    is_new = topic not in topics
+    topics.add(topic)
+    return is_new
 
 
 def warn_once(topic: str, message: str) -> None:
-    """One warning per topic and process: a fault that touches every frame must not flood a log."""
+    """Warns once for each topic, since a fault that touches every frame must not flood a log."""
     if settings.current().strict:
         raise PreheatWarning(f"preheat: {message}")
-    if topic in _warned:
+    if not is_first(topic):
         logger.info("%s", message)
         return
-    _warned.add(topic)
     try:
         warnings.warn(f"preheat: {message}", PreheatWarning, stacklevel=2)
     except PreheatWarning:

@@ -7,11 +7,13 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from preheat.errors import SettingsError
+from preheat.process import State
 
 
 def _switch(value: object) -> bool:
@@ -114,8 +116,17 @@ FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 _PATHS_OR_SECRETS = ("remote", "trusted_keys")
 
-_configured: dict[str, object] = {}
-_current: Settings | None = None
+# Changes that one thread has made for the time of a block.
+_overrides: ContextVar[Mapping[str, Any] | None] = ContextVar("overrides", default=None)
+
+
+class Choices(State):
+    """What ``configure()`` was given, and the settings that came of it."""
+
+    def __init__(self) -> None:
+        self.configured: dict[str, object] = {}
+        self.resolved: Settings | None = None
+        self.reads_project_file = True
 
 
 def variable(name: str) -> str:
@@ -182,8 +193,10 @@ def _from_environment() -> dict[str, object]:
 
 
 def layers() -> dict[str, Mapping[str, object]]:
-    """What each source sets, weakest first."""
-    return {"pyproject.toml": _from_project(), "environment": _from_environment(), "flag or code": _configured}
+    """Returns what each source sets, the weakest source first."""
+    choices = Choices.get()
+    project = _from_project() if choices.reads_project_file else {}
+    return {"pyproject.toml": project, "environment": _from_environment(), "flag or code": choices.configured}
 
 
 def _resolve() -> Settings:
@@ -195,38 +208,35 @@ def _resolve() -> Settings:
 
 @contextlib.contextmanager
 def overridden(**changes: Any) -> Iterator[None]:
-    """Changes settings for the time of the block, without reading the environment and pyproject.toml again."""
-    global _current
-    before = current()
-    during = _current = dataclasses.replace(before, **changes)
+    """Changes settings for the time of the block, and for this thread alone."""
+    token = _overrides.set({**(_overrides.get() or {}), **changes})
     try:
         yield
     finally:
-        if _current is during:
-            _current = before
+        _overrides.reset(token)
 
 
 def current() -> Settings:
-    """The settings in force. Files and variables are read at the first use, and again by ``configure()``."""
-    global _current
-    if _current is None:
-        _current = _resolve()
-    return _current
+    """Returns the settings in force. Files and variables are read at the first use, and again by ``configure()``."""
+    choices, changes = Choices.get(), _overrides.get()
+    if choices.resolved is None:
+        choices.resolved = _resolve()
+    return dataclasses.replace(choices.resolved, **changes) if changes else choices.resolved
 
 
 def configure(**changes: object) -> None:
     """Change settings for this process. ``None`` gives a setting back to the environment and pyproject.toml."""
-    global _current
+    choices = Choices.get()
     parsed = {
         name: None if value is None and name in FIELDS else parse(name, value, "preheat.configure()")
         for name, value in changes.items()
     }
     for name, value in parsed.items():
         if value is None:
-            _configured.pop(name, None)
+            choices.configured.pop(name, None)
         else:
-            _configured[name] = value
-    _current = _resolve()
+            choices.configured[name] = value
+    choices.resolved = _resolve()
 
 
 def as_text(value: object) -> str:

@@ -1,13 +1,14 @@
 """Made-up records for tests of bundles."""
 
+from preheat.compat import version
 from preheat.entry import target
 from preheat.entry.digest import of_content, of_inputs
 from preheat.entry.records import RECORDER, Action, Entry, Graph, Kernel, Record, Tuning
-from preheat.replay import ambient, compat
-from preheat.runtime import stores
+from preheat.host import stores
+from preheat.replay.identity import ambient
 from preheat.store.signing import Signer
 
-HERE = {"torch": compat.torch_build(), "python": target.python_abi(), "system": target.system()}
+HERE = {"torch": version.torch_build(), "python": target.python_abi(), "system": target.system()}
 
 
 class Profile(Record, frozen=True, kw_only=True):

@@ -1,7 +1,4 @@
-"""Servers on loopback, as fixtures, and records to fill stores with. The benchmarks start the same servers.
-
-PYTEST_DONT_REWRITE: tests import this before pytest loads it as a plugin.
-"""
+"""Servers on loopback, as fixtures, and records to fill stores with. The benchmarks start the same servers."""
 
 import contextlib
 import os
@@ -14,12 +11,11 @@ from pathlib import Path
 import pytest
 
 import preheat
-from preheat import counters, notices, settings
+from preheat import process
 from preheat.entry.digest import of_content
 from preheat.entry.records import RECORDER, Action, Entry
 from preheat.entry.target import Target
-from preheat.runtime import stores
-from preheat.store import activity
+from preheat.host import stores
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
@@ -64,10 +60,11 @@ def empty_remote(request, tmp_path):
 class Machines:
     """Makes this process a new one, as far as stores, counters and warnings go."""
 
-    def __init__(self, root, patch, caught):
+    def __init__(self, root, patch, caught, stack):
         self.root = root
         self.patch = patch
         self.caught = caught
+        self.stack = stack
         self.count = 0
 
     def use(self, variables):
@@ -76,15 +73,10 @@ class Machines:
 
     def new(self, **chosen):
         """Returns the cache. The local store is empty, unless ``dir`` names an earlier one."""
-        for remote in stores._remotes:
-            remote.uploads.finish()
+        finish_uploads()
         self.count += 1
         self.caught.clear()
-        self.patch.setattr(counters, "process", counters.Tally())
-        self.patch.setattr(notices, "_warned", set())
-        self.patch.setattr(settings, "_configured", {})
-        self.patch.setattr(stores, "_opened", None)
-        self.patch.setattr(stores, "_remotes", [])
+        self.stack.enter_context(process.new_machine())
         # Tests are not timed, so only those about timeouts have a short one.
         preheat.configure(**{"dir": self.root / f"machine{self.count}", "timeout": 30} | chosen)
         return stores.current()
@@ -99,18 +91,37 @@ def machines(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("PREHEAT_", "AWS_"))]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(settings, "_current", None)
-    monkeypatch.setattr(settings, "_configured", {})
-    monkeypatch.setattr(stores, "before_flush", [])
-    # Without those that a compile in an earlier test has added.
-    monkeypatch.setattr(activity, "listeners", [stores._mark_used])
-    monkeypatch.setattr(stores, "_remotes", [])
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
         warnings.simplefilter("always")
-        yield Machines(tmp_path, monkeypatch, caught)
+        stack.enter_context(process.new_machine())
+        yield Machines(tmp_path, monkeypatch, caught, stack)
         with contextlib.suppress(preheat.PreheatWarning):
-            for remote in stores._remotes:
-                remote.uploads.finish()
+            finish_uploads()
+
+
+def finish_uploads():
+    for remote in stores.Stores.get().remotes:
+        remote.uploads.finish()
+
+
+@contextlib.contextmanager
+def tiers_replaced(local, remote):
+    """Puts these stores in place of the machine's, and keeps its settings and counters."""
+    state = stores.Stores.get()
+    before = dict(vars(state))
+    state.remotes = []
+    stores.replace_tiers(local, remote)
+    try:
+        yield
+    finally:
+        used = state.remotes
+        vars(state).update(before)
+        for each in used:
+            each.uploads.finish()
+
+
+def before_flush(save):
+    type("Pending", (process.State,), {"save": staticmethod(save)}).get()
 
 
 def entry(name, program=None):

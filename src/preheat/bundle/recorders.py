@@ -7,9 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Self
 
 from preheat.bundle.schema import PROFILES, Keys, Use, grouped, store_kind
-
-# The kind and name of each user's artifact that this process has met, which its store key does not show.
-artifact_names: dict[str, tuple[str, str]] = {}
+from preheat.process import SharedState, State
 
 
 class Recorder:
@@ -30,15 +28,15 @@ class Recorder:
         return self._seen.union(self._profiles.copy().values())
 
     def __enter__(self) -> Self:
-        active.append(self)
+        _Recorders.get().active.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        active.remove(self)
+        _Recorders.get().active.remove(self)
 
     def keys(self) -> Keys:
         """The keys collected so far, by kind."""
-        return grouped(artifact_names.get(key) or (store_kind(key), key) for key in self._all())
+        return grouped(_ArtifactNames.get().by_key.get(key) or (store_kind(key), key) for key in self._all())
 
     def has_new(self) -> bool:
         """Whether it holds anything neither saved nor loaded. Profiles do not count: any call changes them."""
@@ -55,16 +53,30 @@ class Recorder:
         self._saved |= keys & self._seen
 
 
-active = [Recorder()]
+class _Recorders(State):
+    def __init__(self) -> None:
+        # The first is that of the whole process.
+        self.active = [Recorder()]
+
+
+class _ArtifactNames(SharedState):
+    """The kind and name of each user's artifact that this process has met, which its store key does not show."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[str, tuple[str, str]] = {}
+
+
+def note_name(key: str, kind_and_name: tuple[str, str]) -> None:
+    _ArtifactNames.get().by_key[key] = kind_and_name
 
 
 def recorder() -> Recorder:
     """The recorder of the innermost ``with`` block, or else that of the whole process."""
-    return active[-1]
+    return _Recorders.get().active[-1]
 
 
 def note(key: str) -> None:
-    for each in tuple(active):
+    for each in tuple(_Recorders.get().active):
         if store_kind(key) == PROFILES:
             each._profiles[key.rpartition("/")[0]] = key
         elif store_kind(key) != Use.kind:
@@ -73,6 +85,6 @@ def note(key: str) -> None:
 
 def note_loaded(keys: Iterable[str]) -> None:
     kept = {key for key in keys if store_kind(key) != Use.kind}
-    for each in tuple(active):
+    for each in tuple(_Recorders.get().active):
         each._saved |= kept
         each._seen |= kept

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from preheat.bundle.errors import KindError
+from preheat.process import SharedState
 
 BUILT_IN = ("entries", "graphs", "kernels", "autotune", "profiles", "trials", "quarantine")
 _RESERVED = ("artifacts", "blobs", "jobs", "signatures")
@@ -26,7 +27,9 @@ class Kind:
         return data
 
 
-added: dict[str, Kind] = {}
+class UserKinds(SharedState):
+    def __init__(self) -> None:
+        self.by_name: dict[str, Kind] = {}
 
 
 def _unchanged(content: Any) -> Any:
@@ -46,12 +49,12 @@ def register_kind(
         raise KindError(f"the kind {name!r} is already registered")
     if not callable(restore) or not callable(encode):
         raise KindError(f"encode and restore of the kind {name!r} must be functions")
-    added[name] = Kind(name, encode, restore)
+    UserKinds.get().by_name[name] = Kind(name, encode, restore)
 
 
 def kinds() -> tuple[str, ...]:
     """The names of all artifact kinds, built in and registered."""
-    return (*BUILT_IN, *added)
+    return (*BUILT_IN, *UserKinds.get().by_name)
 
 
 def require_known(names: Iterable[str], also: Iterable[str] = ()) -> None:
@@ -64,6 +67,6 @@ def require_known(names: Iterable[str], also: Iterable[str] = ()) -> None:
 def user_kind(name: str) -> Kind:
     if name in BUILT_IN:
         raise KindError(f"{name} are recorded and restored by preheat itself")
-    if name not in added:
+    if name not in (added := UserKinds.get().by_name):
         raise KindError(f"the artifact kind {name!r} is not registered; call preheat.bundle.register_kind() first")
     return added[name]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from preheat.bundle.schema import Keys, Outline, store_kind
-from preheat.bundle.unpacking import Checked
+from preheat.bundle.unpacker import Checked
 from preheat.entry.records import Entry
 
 

@@ -35,8 +35,9 @@ def build(args: argparse.Namespace) -> int:
 
     The script has to call each compiled function once. That call's arguments are resized for the other variants.
     """
-    from preheat.runtime import jobs, stores, supervising
-    from preheat.runtime.prepared import Prepared, settled
+    from preheat.host import jobs, stores
+    from preheat.launch import supervisor
+    from preheat.runtime.ahead.results import Prepared, settled
 
     command, environment = run.command_line(args), run.environment(args)
     stores.local()  # Raises if the store cannot be trusted.
@@ -48,7 +49,7 @@ def build(args: argparse.Namespace) -> int:
     ):
         raise PreheatError("nothing that is built could be kept: preheat is disabled, or the store is read-only")
     with tempfile.NamedTemporaryFile("r", prefix="preheat-build-") as results:
-        status = supervising.run(command, environment | {jobs.BUILD_VARIABLE: results.name})
+        status = supervisor.run(command, environment | {jobs.BUILD_VARIABLE: results.name})
         reports = [json.loads(line) for line in results if line.endswith("\n")]
     prepared = [vars(it) for it in settled([Prepared(**each) for report in reports for each in report["prepared"]])]
     if prepared:
@@ -60,7 +61,7 @@ def build(args: argparse.Namespace) -> int:
         print(common.printable(f"preheat: {problem}{hint}"), file=sys.stderr)
     if not status and not reports:
         raise PreheatError("the program called nothing that preheat compiles, so nothing was built")
-    return supervising.exit_code(status) or int(any(it["outcome"] == "failed" for it in prepared))
+    return supervisor.exit_code(status) or int(any(it["outcome"] == "failed" for it in prepared))
 
 
 def add_commands(commands: Any) -> None:

@@ -35,19 +35,20 @@ def _contents(keys: Mapping[str, Sized]) -> str:
 
 def _require_usable_settings() -> None:
     """A program would get a warning for these, and carry on. A command gets one error."""
-    from preheat.runtime import exporting, stores
+    from preheat.bundle import exporter
+    from preheat.host import stores
 
     stores.local()
-    exporting.configured_signer()
-    exporting.verifier()
+    exporter.configured_signer()
+    exporter.verifier()
 
 
 def export(args: argparse.Namespace) -> None:
     """Write the store, or what some jobs used of it, to one file, which keeps what it holds already"""
-    from preheat.runtime import exporting
+    from preheat.bundle import exporter
 
     _require_usable_settings()
-    keys = exporting.export(args.file, jobs=args.jobs, targets=args.targets, kinds=args.kinds, replace=args.replace)
+    keys = exporter.export(args.file, jobs=args.jobs, targets=args.targets, kinds=args.kinds, replace=args.replace)
     if args.json:
         common.print_json(keys)
     else:
@@ -56,10 +57,10 @@ def export(args: argparse.Namespace) -> None:
 
 def import_(args: argparse.Namespace) -> None:
     """Add bundles to the store: all of them, or nothing"""
-    from preheat.runtime import importing
+    from preheat.bundle import importer
 
     _require_usable_settings()
-    keys = importing.load_all(args.files, args.mega_cache, for_this_process=False)
+    keys = importer.load_all(args.files, args.mega_cache, for_this_process=False)
     if args.json:
         common.print_json(keys)
     else:
@@ -84,9 +85,9 @@ def _row(build: Build) -> tuple[str, ...]:
 
 def inspect(args: argparse.Namespace) -> int:
     """Check a bundle without running it, and say what it holds and whether it will run here"""
-    from preheat.runtime import importing
+    from preheat.bundle import inspection
 
-    summary = importing.inspect(args.file)
+    summary = inspection.inspect(args.file)
     if args.json:
         common.print_json(dataclasses.asdict(summary))
     else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import platform
-import shutil
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ import preheat
 from preheat import settings
 from preheat.cli import common
 from preheat.errors import SigningError, StoreError
+from preheat.host import toolchain
 
 
 class Finding(NamedTuple):
@@ -25,20 +25,20 @@ class Finding(NamedTuple):
 
 def _torch() -> Finding:
     try:
-        from preheat.replay import compat
+        from preheat.compat import version
     except ImportError as error:
         return Finding("problem", "torch", f"cannot be imported: {error}")
-    if compat.is_tested():
-        return Finding("ok", "torch", compat.torch_build())
-    first, last = (".".join(map(str, compat.TESTED[index])) for index in (0, -1))
+    if version.is_tested():
+        return Finding("ok", "torch", version.torch_build())
+    first, last = (".".join(map(str, version.TESTED[index])) for index in (0, -1))
     return Finding(
-        "problem", "torch", f"{compat.torch_build()} is untested, so nothing is cached; use {first} to {last}"
+        "problem", "torch", f"{version.torch_build()} is untested, so nothing is cached; use {first} to {last}"
     )
 
 
 def _compiler() -> Finding:
-    name = os.environ.get("CXX", "g++")
-    if (path := shutil.which(name)) is None:
+    name = toolchain.compiler_name()
+    if (path := toolchain.compiler_path()) is None:
         return Finding("note", "compiler", f"{name} is not here: stored entries run, and anything else runs eagerly")
     if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
         return Finding("problem", "compiler", f"{path} cannot build kernels without Python.h; install python3-dev")
@@ -47,7 +47,8 @@ def _compiler() -> Finding:
 
 def _store(has_torch: bool) -> Iterator[Finding]:
     from preheat.entry.records import Entry, unconfirmed, unknown_rules
-    from preheat.runtime import stores
+    from preheat.host import stores
+    from preheat.store import directory
     from preheat.store.cache import Cache
 
     folder = stores.folder()
@@ -58,12 +59,12 @@ def _store(has_torch: bool) -> Iterator[Finding]:
     except (OSError, StoreError) as error:
         yield Finding("problem", "store", str(error))
         return
-    if stores.is_writable(folder) and not settings.current().readonly:
+    if directory.is_writable(folder) and not settings.current().readonly:
         yield Finding("ok", "store", str(folder))
     else:
         yield Finding("note" if folder.exists() else "problem", "store", f"{folder} is read-only: nothing new is kept")
     if has_torch:
-        from preheat.replay.lookup import shortfalls
+        from preheat.replay.devices.machine import shortfalls
 
         entries = [entry for entry in stored.values() if entry.program]
         problems = (unknown_rules(entry) or next(iter(shortfalls(entry.target)), "") for entry in entries)
@@ -94,7 +95,7 @@ def _remote() -> Finding:
 
 def _keys() -> Iterator[Finding]:
     from preheat.entry.records import Entry
-    from preheat.runtime import stores
+    from preheat.host import stores
     from preheat.store import Signer, Verifier
 
     wanted, signer = settings.current(), None

@@ -21,7 +21,7 @@ def _chosen(events: Sequence[Event], args: argparse.Namespace) -> list[Event]:
 
 
 def _counted(events: Sequence[Event]) -> counters.Stats:
-    tally = counters.Tally()
+    tally = counters.Counters()
     for event in events:
         tally.add(event.outcome, event.reason, event.saved, event.kernels_built, event.confirmed)
     return tally.snapshot()
@@ -38,7 +38,7 @@ def _heading(event: Event) -> str:
 
 def stats(args: argparse.Namespace) -> None:
     """Count hits, misses by reason, and the time saved"""
-    from preheat.runtime import stores
+    from preheat.host import stores
     from preheat.store import journal
 
     store = stores.local()
@@ -86,7 +86,7 @@ def why(args: argparse.Namespace) -> None:
     """Say how each recent miss differs from the nearest stored entry"""
     import msgspec
 
-    from preheat.runtime import stores
+    from preheat.host import stores
     from preheat.store import journal
 
     events = _chosen(journal.read(stores.local().root), args)

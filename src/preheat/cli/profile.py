@@ -7,7 +7,7 @@ import dataclasses
 import sys
 from typing import TYPE_CHECKING, Any
 
-from preheat import settings
+from preheat import process, settings
 from preheat.cli import common
 from preheat.errors import PreheatError, SettingsError
 
@@ -19,8 +19,8 @@ _SETTINGS = (*common.STORE_SETTINGS, "remote", "timeout", "job", "tag")
 
 
 def _shelf(job: str, tag: str, writing: bool = False) -> Shelf:
+    from preheat.host import stores
     from preheat.profile.storage import Shelf
-    from preheat.runtime import stores
 
     stores.local()  # Raises if the store cannot be trusted.
     cache = stores.current()
@@ -145,7 +145,6 @@ def export(args: argparse.Namespace) -> None:
 def import_files(args: argparse.Namespace) -> None:
     """Merge profile files into the store, each under the job that it names, or under --job"""
     from preheat.profile import file, model
-    from preheat.runtime import stores
 
     wanted = settings.current()
     by_job: dict[tuple[str, str], list[Profile]] = {}
@@ -161,7 +160,7 @@ def import_files(args: argparse.Namespace) -> None:
         if args.replace:
             shelf.clear(but=key)
         print(f"Imported into the job {job_text(job, tag)}: {_summary(whole)}")
-    stores.flush()
+    process.flush()
 
 
 def merge(args: argparse.Namespace) -> None:
@@ -196,12 +195,11 @@ def diff(args: argparse.Namespace) -> None:
 
 def reset(args: argparse.Namespace) -> None:
     """Forget a job's profile, in the remote store too; compiled entries are kept"""
-    from preheat.runtime import stores
 
     for job, tag in stored_jobs() if args.all else [_one_job()]:
         had_one = _shelf(job, tag, writing=True).clear()
         print(f"{'Forgot the' if had_one else 'There is no'} profile of the job {job_text(job, tag)}")
-    stores.flush()
+    process.flush()
 
 
 def _add_rank_flag(parser: argparse.ArgumentParser) -> None:

@@ -91,7 +91,7 @@ def push(args: argparse.Namespace) -> int:
 
     With --signing-key, all that is in the local store is signed, whoever built it.
     """
-    from preheat.runtime import stores
+    from preheat.host import stores
     from preheat.store import Signer, copy
 
     wanted = settings.current()
@@ -108,7 +108,7 @@ def push(args: argparse.Namespace) -> int:
 
 def pull(args: argparse.Namespace) -> int:
     """Copy the remote store to the local one"""
-    from preheat.runtime import stores
+    from preheat.host import stores
     from preheat.store import Verifier, address, copy
 
     wanted, local = settings.current(), stores.local()
@@ -126,7 +126,7 @@ def pull(args: argparse.Namespace) -> int:
 
 def gc(args: argparse.Namespace) -> None:
     """Evict from the store, least recently used first"""
-    from preheat.runtime import stores
+    from preheat.host import stores
     from preheat.store import gc as collect
 
     store = stores.local()

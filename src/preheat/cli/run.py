@@ -8,8 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import preheat
-from preheat import settings
+from preheat import launch, settings
 from preheat.cli.common import add_command
 from preheat.errors import SettingsError
 
@@ -37,7 +36,7 @@ def environment(args: argparse.Namespace) -> dict[str, str]:
     # All of them, with paths made absolute, since the program may change its working folder.
     chosen = {name: value for layer in settings.layers().values() for name, value in layer.items()}
     variables = {settings.variable(name): settings.as_text(value) for name, value in chosen.items()}
-    start_up = str(Path(preheat.__file__).parent / "runtime" / "_site")
+    start_up = str(Path(launch.__file__).with_name("_site"))
     search_path = os.environ.get("PYTHONPATH", "")
     inherited = [entry for entry in search_path.split(os.pathsep) if search_path and entry != start_up]
     return {**os.environ, **variables, "PYTHONPATH": os.pathsep.join([start_up, *inherited])}
@@ -49,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.require_hits:
         # The program takes over this process, so its arguments, exit code and signals are simply its own.
         os.execve(command[0], command, environment(args))
-    from preheat.runtime import gate
+    from preheat.launch import gate
 
     return gate.run(command, environment(args))
 

@@ -17,8 +17,9 @@ def ls(args: argparse.Namespace) -> None:
 
     from preheat.entry import records
     from preheat.entry.records import Entry, Quarantine
-    from preheat.runtime import stores
-    from preheat.store.cache import Cache, blob_key, digest_in
+    from preheat.host import stores
+    from preheat.store.cache import Cache
+    from preheat.store.objects import blob_key, digest_in
     from preheat.store.signing import Verifier, signature_keys
 
     cache = Cache(stores.local(), readonly=True)
@@ -88,13 +89,14 @@ def verify(args: argparse.Namespace) -> int:
 
     With --readonly, nothing is removed, and the exit code is 1 if there is damage.
     """
-    from preheat.runtime import stores
+    from preheat.host import stores
+    from preheat.store import directory
     from preheat.store.eviction import sweep
     from preheat.store.verify import verify as find_damage
 
     store = stores.local()
     findings = find_damage(store)
-    keep = settings.current().readonly or not stores.is_writable(store.root)
+    keep = settings.current().readonly or not directory.is_writable(store.root)
     for key, damage in findings.damaged.items():
         print(f"{'damaged' if keep else 'removed'}: {key[:60]}: {damage}")
         if not keep:

@@ -18,12 +18,12 @@ from preheat.errors import PreheatWarning
 from preheat.fx import values
 from preheat.fx.cost import Cost, dearest, total
 from preheat.fx.errors import GraphError, one_line
+from preheat.fx.fake_run import call, faking, is_gradient, is_input_check
 from preheat.fx.formulas import Count
 from preheat.fx.inplace import is_reshaper
 from preheat.fx.lowerings import fused_calls, is_lowering
 from preheat.fx.operators import has_formula, operator_bytes, plain
 from preheat.fx.regions import Regions, is_switch
-from preheat.fx.running import call, faking, is_gradient, is_input_check
 from preheat.fx.subgraphs import Call, calls_of, context_of, kind_of
 from preheat.fx.tally import Tally, cost_of_call, hides_axes, is_composite, label
 from preheat.fx.values import MISSING, SYMBOLIC

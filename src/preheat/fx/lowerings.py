@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from preheat.fx import compat
+from preheat.compat import inductor
 from preheat.fx.errors import GraphError
 from preheat.fx.values import MISSING, known, recorded
 
@@ -39,7 +39,7 @@ def fused_calls(node: Node) -> list[tuple[Any, Any, Any]] | None:
 
 def value_of(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], is_outdated: bool) -> Any:
     """What the lowering declares of its result, or else the metadata that it has, while that can still be right."""
-    if (declared := compat.declared_result(node.target, args, kwargs)) is not MISSING:
+    if (declared := inductor.declared_result(node.target, args, kwargs, MISSING)) is not MISSING:
         return declared
     if is_outdated:
         raise GraphError(

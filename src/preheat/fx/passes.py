@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
+from preheat.compat import inductor
 from preheat.fx import values
 from preheat.fx.errors import GraphError, PassError, one_line
 from preheat.fx.updater import FakeTensorUpdater
@@ -118,15 +119,13 @@ def _lift_new_tensors(module: GraphModule) -> None:
     """AOTAutograd accepts a tensor in Dynamo's graph only as a parameter or buffer that has a source."""
     if (sources := getattr(module, "_param_name_to_source", None)) is None:
         return
-    from torch._dynamo.source import ConstantSource  # Loaded, since the graph is Dynamo's.
-
     for node in module.graph.find_nodes(op="get_attr"):
         path, _, name = node.target.rpartition(".")
         owner = module.get_submodule(path)
         if isinstance(vars(owner).get(name), torch.Tensor):
             owner.register_buffer(name, vars(owner).pop(name))
     held = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    added = {name: ConstantSource(f"added_by_a_pass_{index}") for index, (name, _) in enumerate(held)}
+    added = {name: inductor.constant_source(f"added_by_a_pass_{index}") for index, (name, _) in enumerate(held)}
     module._param_name_to_source = added | sources
     tensors = [tensor for name, tensor in held if name not in sources]
     if tensors and (trace := torch._guards.TracingContext.try_get()) and trace.traced_code:

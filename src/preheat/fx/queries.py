@@ -10,6 +10,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
+from preheat.compat import inductor
 from preheat.fx.subgraphs import kind_of
 from preheat.fx.values import attribute, known
 
@@ -22,8 +23,6 @@ def is_realized(node: Node) -> bool:
 
     False means that it depends on Inductor's heuristics or settings. The first call imports Inductor.
     """
-    from torch._inductor.lowering import needs_realized_inputs
-
     source = node
     while source.target is operator.getitem and isinstance(source.args[0], Node):
         source = source.args[0]
@@ -33,18 +32,17 @@ def is_realized(node: Node) -> bool:
         # The smallest constants are written into the kernel.
         held = known(source, source.graph.owning_module)
         return isinstance(held, torch.Tensor) and isinstance(held.numel(), int) and held.numel() > 8
-    return any(user.op == "output" or user.target in needs_realized_inputs or _is_opaque(user) for user in node.users)
+    return any(
+        user.op == "output" or inductor.needs_realized_inputs(user.target) or _is_opaque(user) for user in node.users
+    )
 
 
 def _is_opaque(node: Node) -> bool:
     """Whether Inductor calls the operator as it is, on real tensors."""
-    from torch._inductor.decomposition import decompositions
-    from torch._inductor.lowering import fallbacks, lowerings
-
     target = node.target
     if not isinstance(target, OpOverload):
         return kind_of(node) in _BOUNDARIES
-    return target in fallbacks or not (target in lowerings or target in decompositions or target._can_decompose())
+    return inductor.falls_back_on(target)
 
 
 def matches_module_function(node: Node, module_type: type, function: Callable[..., Any] | str) -> bool:

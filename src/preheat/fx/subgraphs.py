@@ -10,6 +10,7 @@ import torch
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 
+from preheat.compat import inductor
 from preheat.fx.values import leaves, recorded
 
 # Where the subgraph is among the arguments, and where its operands start.
@@ -47,10 +48,7 @@ def context_of(node: Node) -> contextlib.AbstractContextManager[Any]:
     if kind_of(node) == "wrap_with_autocast":
         context = torch.autocast(*node.args[:4])
     elif kind_of(node) in ("flex_attention", "flex_attention_backward"):
-        from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-
-        # There, table[q, k] is a lookup by tensors and not by their values.
-        context = TransformGetItemToIndex()
+        context = inductor.indexing_by_tensors()
     return context
 
 

@@ -16,9 +16,9 @@ from torch.fx.node import map_arg
 
 from preheat.fx import compare, lowerings, metadata, subgraphs, unbacked, values
 from preheat.fx.errors import GraphError, one_line
+from preheat.fx.fake_run import faking, rerun
 from preheat.fx.inplace import is_reshaper, latest
 from preheat.fx.regions import Regions, differentiates, is_switch
-from preheat.fx.running import faking, rerun
 from preheat.fx.snapshot import Snapshot, held_by
 from preheat.fx.values import MISSING
 

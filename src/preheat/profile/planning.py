@@ -150,7 +150,7 @@ def variants_of(name: str, frame: FrameProfile, budget: int = STATIC_BUDGET) -> 
     return general + [variant(pattern_of(it, {}), {it: frame.rows[it]}, static=True) for it in hot]
 
 
-def room_for(variants: Iterable[Variant]) -> int:
+def recompile_limit_for(variants: Iterable[Variant]) -> int:
     """The recompile limit that a plan needs. A static variant is loaded twice: to be timed, and to serve."""
     return _SPARE_VARIANTS + sum(1 + variant.static for variant in variants)
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from preheat.record.backend import Built
-from preheat.record.bytecode import input_names
+from preheat.record.graph.builder import BuiltGraph
+from preheat.record.guards.bytecode import input_names
+from preheat.replay.devices import machine
 
 # Both are Inductor's code for the same graph; they may differ in the order of a sum, but in nothing more.
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -32,8 +33,7 @@ def _observe(call: Callable[..., Any], inputs: Sequence[Any], order: Sequence[in
     copies = [
         it.clone() if torch.is_tensor(it) and not real.is_leaf else it for it, real in zip(leaves, inputs, strict=True)
     ]
-    devices = sorted({each.device.index for each in inputs if torch.is_tensor(each) and each.is_cuda})
-    with torch.random.fork_rng(devices=devices), torch.set_grad_enabled(torch.is_grad_enabled()):
+    with machine.generators_restored(), torch.set_grad_enabled(torch.is_grad_enabled()):
         outputs = list(call(*(copies[index] for index in order)))
         seen = {f"output {index}": each for index, each in enumerate(outputs)}
         seen |= {f"input {index} afterwards": each for index, each in enumerate(copies)}
@@ -60,7 +60,7 @@ def _disagreement(stored: dict[str, Any], fresh: dict[str, Any]) -> str:
 
 
 def comparing(
-    built: Built, stored: Callable[..., Any], stored_inputs: Sequence[str], report: Callable[[str], None]
+    built: BuiltGraph, stored: Callable[..., Any], stored_inputs: Sequence[str], report: Callable[[str], None]
 ) -> Callable[..., Any]:
     """The fresh graph, which on its first call also tells ``report`` how the stored one disagrees, if it does."""
     fresh_names, stored_names = (

@@ -20,17 +20,17 @@ class Containment:
         self.refusal = self.refusal or reason
 
     @contextlib.contextmanager
-    def step(self, fatal: bool = True) -> Iterator[None]:
+    def step(self, required: bool = True) -> Iterator[None]:
         """The one boundary of the cold path. ``fatal`` says whether the entry needs this step."""
         try:
             yield
         except NotReplayable as reason:
             logger.debug("not stored", exc_info=True)
-            if fatal:
+            if required:
                 self.refuse(str(reason))
         except Exception as error:
             logger.debug("a step of storing failed", exc_info=True)
             self.errors.append(error)
-            if fatal:
+            if required:
                 own = isinstance(error, OSError | StoreError)
                 self.refuse("the store could not be used" if own else f"preheat failed with {type(error).__name__}")

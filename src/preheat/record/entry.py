@@ -19,32 +19,36 @@ from preheat.entry.figures import Break
 from preheat.entry.guards import Guards, Probe
 from preheat.entry.records import Action, Body, Entry, OptimizerSetup
 from preheat.errors import NotReplayable
-from preheat.record import bytecode, kernels, seen_sizes
 from preheat.record.account import ledger
-from preheat.record.backend import Built
-from preheat.record.graph import walked_by_settings
-from preheat.record.guards import Translator
-from preheat.record.notes import Notes
-from preheat.record.paths import PathTable
-from preheat.record.trace import Attempt, Trace
-from preheat.replay import ambient, bind, explain, frames
+from preheat.record.cpu import kernels
+from preheat.record.graph.builder import BuiltGraph
+from preheat.record.graph.facts import walked_by_settings
+from preheat.record.guards import bytecode
+from preheat.record.guards.paths import PathTable
+from preheat.record.guards.translator import Translator
+from preheat.record.trace import seen_sizes
+from preheat.record.trace.graph_notes import Notes
+from preheat.record.trace.hooks import Attempt, Trace
+from preheat.replay import explain, frames
 from preheat.replay.bytecode import original_of
-from preheat.replay.fingerprint import Fingerprinter, cells, nested_code, wrapped_functions
-from preheat.replay.lookup import Moment
-from preheat.replay.origins import is_fixed
-from preheat.replay.paths import imported_by
+from preheat.replay.guards import bind
+from preheat.replay.guards.paths import imported_by
+from preheat.replay.identity import ambient
+from preheat.replay.identity.fingerprint import Fingerprinter, cells, nested_code, wrapped_functions
+from preheat.replay.identity.origins import is_fixed
+from preheat.replay.lookup import Query
 
 _SHORTEST_SECRET = 8
 _SHOWN_INPUTS = 6
 
 
-class Assembled(NamedTuple):
+class NewEntry(NamedTuple):
     entry: Entry
     blobs: dict[ContentDigest, bytes]
 
 
-def _translator(moment: Moment, attempt: Attempt) -> Translator:
-    return Translator(PathTable(moment.frame, attempt.imports, attempt.installed), moment.prints, attempt.ordered)
+def _translator(query: Query, attempt: Attempt) -> Translator:
+    return Translator(PathTable(query.frame, attempt.imports, attempt.installed), query.fingerprints, attempt.ordered)
 
 
 def _in_order(guards: Sequence[Any]) -> list[Any]:
@@ -79,10 +83,10 @@ def _is_fixed_code(code: types.CodeType) -> bool:
     )
 
 
-def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType]) -> None:
+def _cover(guards: Translator, query: Query, traced: Sequence[types.CodeType]) -> None:
     """Adds the code of abandoned attempts. It cannot make an entry wrong, but an edit may remove a graph break."""
-    own = (moment.frame.f_code, original_of(moment.frame.f_code))
-    covered = {id(each) for code in (*own, *guards.prints.covered) for each in nested_code(code)}
+    own = (query.frame.f_code, original_of(query.frame.f_code))
+    covered = {id(each) for code in (*own, *guards.fingerprints.covered) for each in nested_code(code)}
     for code in {id(code): code for code in traced if id(code) not in covered and not _is_fixed_code(code)}.values():
         top = code.co_qualname.partition(".")[0]
         owner = next((module for module in _home(code) if _holds(vars(module).get(top), code)), None)
@@ -90,7 +94,7 @@ def _cover(guards: Translator, moment: Moment, traced: Sequence[types.CodeType])
             guards.fact(guards.table.attribute(guards.table.locate(owner), top), Probe.CLASS)
 
 
-def _add_graph(guards: Translator, built: Built) -> None:
+def _add_graph(guards: Translator, built: BuiltGraph) -> None:
     assert built.facts is not None and built.record is not None
     for name in sorted(built.facts.operators):
         guards.fact(guards.table.add(repr(name)), Probe.OPERATOR)
@@ -115,7 +119,7 @@ def _imports(guards: Translator) -> list[str]:
     return sorted(filter(is_fixed, filter(None, map(imported_by, guards.table.paths))))
 
 
-def _numbers(code: types.CodeType, graphs: Sequence[Built]) -> set[int]:
+def _numbers(code: types.CodeType, graphs: Sequence[BuiltGraph]) -> set[int]:
     """Returns the whole numbers that the rewritten code and its graph hold as constants."""
     constants = (each for inner in nested_code(code) for each in torch.utils._pytree.tree_leaves(inner.co_consts))
     return {each for each in constants if type(each) is int}.union(*(it.facts.numbers for it in graphs if it.facts))
@@ -134,10 +138,12 @@ def _dynamic_dims(body: Body) -> int:
     return sum(each.sizes.count(None) for each in body.guards.tensors) + numbers
 
 
-def _prove(body: Body, moment: Moment) -> None:
-    prints = Fingerprinter()
-    if bind.bind(body, moment.frame, prints) is None:
-        found = explain.differences(body.guards, moment.frame, explain.Comparison(moment.prints.parts, prints))
+def _prove(body: Body, query: Query) -> None:
+    fingerprints = Fingerprinter()
+    if bind.bind(body, query.frame, fingerprints) is None:
+        found = explain.differences(
+            body.guards, query.frame, explain.Comparison(query.fingerprints.parts, fingerprints)
+        )
         raise NotReplayable(f"its guards do not hold twice in a row{f': {found[0].text}' if found else ''}")
 
 
@@ -150,79 +156,79 @@ def _without_secrets(found: Break, guards: Translator) -> Break:
 
 
 def _assemble(
-    moment: Moment, action: Action, guards: Translator, body: Body, built: Built | None, seconds: float, notes: Notes
-) -> Assembled:
-    _prove(body, moment)
-    packed, parts = records.pack(body), records.pack(moment.prints.parts)
+    query: Query, action: Action, guards: Translator, body: Body, built: BuiltGraph | None, seconds: float, notes: Notes
+) -> NewEntry:
+    _prove(body, query)
+    packed, parts = records.pack(body), records.pack(query.fingerprints.parts)
     if any(len(secret) >= _SHORTEST_SECRET and secret in packed for secret in guards.secrets()):
         raise NotReplayable("the value of an environment variable would be stored with it")
     graph = built.record if built else None
     portable = bool(kernels.build_settings())
     entry = Entry(
         blobs=[of_content(packed), of_content(parts), *(graph.blobs if graph else ())],
-        name=frames.identify(moment.frame).name,
+        name=frames.identify(query.frame).name,
         action=action,
-        code=moment.code,
+        code=query.code,
         target=graph.target if graph else kernels.current_target([]),
         created=int(time.time()),
         recorder=records.RECORDER,
-        options=dict(moment.options),
-        ambient={name: value for name, value in moment.ambient.items() if not (portable and name == ambient.THREADS)},
+        options=dict(query.options),
+        ambient={name: value for name, value in query.ambient.items() if not (portable and name == ambient.THREADS)},
         inputs=_shown_inputs(guards, body.guards),
         dynamic_dims=_dynamic_dims(body),
         seconds=round(seconds, 2),
         program=graph.program if graph else None,
         body=of_content(packed),
         parts=of_content(parts),
-        sketch=moment.sketch,
+        sketch=query.sketch,
         figures=notes.figures if graph else None,
         breaks=[_without_secrets(each, guards) for each in notes.breaks],
     )
-    return Assembled(entry, {of_content(packed): packed, of_content(parts): parts})
+    return NewEntry(entry, {of_content(packed): packed, of_content(parts): parts})
 
 
 def for_compiled(
-    moment: Moment, trace: Trace, code: types.CodeType, graphs: Sequence[Built], seconds: float
-) -> Assembled:
-    attempt, frame = trace.final, moment.frame
+    query: Query, trace: Trace, code: types.CodeType, graphs: Sequence[BuiltGraph], seconds: float
+) -> NewEntry:
+    attempt, frame = trace.final, query.frame
     assert attempt is not None
     if len(graphs) > 1:
         raise NotReplayable("Dynamo split its graph")
-    guards = _translator(moment, attempt)
+    guards = _translator(query, attempt)
     for guard in _in_order(attempt.guards):
         guards.guard(guard, attempt.sizes)
     for relation in attempt.relations:
         guards.relation(relation)
     assert trace.sightings is not None
-    ledger.account(guards, trace.sightings, attempt.traced, graphs, walked_by_settings(moment))
+    ledger.account(guards, trace.sightings, attempt.traced, graphs, walked_by_settings(query))
     for built in graphs:
         _add_graph(guards, built)
     original = original_of(frame.f_code)
     names = bytecode.stored_globals(code, original, frame.f_globals, attempt, graphs, guards)
     setup = _optimizer_setup(guards, trace)
-    _cover(guards, moment, [code for each in trace.attempts.values() for code in each.traced])
+    _cover(guards, query, [code for each in trace.attempts.values() for code in each.traced])
     trace.sightings.addresses.check(_numbers(code, graphs), ())
     rewritten = bytecode.stored_code(code, original, frame.f_globals, guards)
     stored = guards.finished(_imports(guards))
     body = Body(stored, rewritten, names, seen_sizes.read(frame), setup)
-    return _assemble(moment, Action.RUN, guards, body, graphs[0] if graphs else None, seconds, trace.notes)
+    return _assemble(query, Action.RUN, guards, body, graphs[0] if graphs else None, seconds, trace.notes)
 
 
-def for_abandoned(moment: Moment, trace: Trace, action: Action) -> Assembled:
+def for_abandoned(query: Query, trace: Trace, action: Action) -> NewEntry:
     """Dynamo traced the frame and gave up. Skipping is always right, so the guards only say when to try again."""
     attempt = max(trace.attempts.values(), key=lambda each: len(each.guards))
-    guards = _translator(moment, attempt)
+    guards = _translator(query, attempt)
     for guard in _in_order(attempt.guards):
         if guard.create_fn_name() not in ("TENSOR_MATCH", "SHAPE_ENV"):
             with contextlib.suppress(NotReplayable):
                 guards.guard(guard, {})
-    _cover(guards, moment, attempt.traced)
+    _cover(guards, query, attempt.traced)
     body = Body(guards.finished(_imports(guards)))
-    return _assemble(moment, action, guards, body, None, 0, trace.notes)
+    return _assemble(query, action, guards, body, None, 0, trace.notes)
 
 
-def for_untraced(moment: Moment) -> Entry:
+def for_untraced(query: Query) -> Entry:
     """Dynamo never traces this code, whatever it is called with."""
-    name = frames.identify(moment.frame).name
+    name = frames.identify(query.frame).name
     target = kernels.current_target([])
-    return Entry(name=name, action=Action.SKIP, code=moment.code, target=target, created=0, recorder=records.RECORDER)
+    return Entry(name=name, action=Action.SKIP, code=query.code, target=target, created=0, recorder=records.RECORDER)

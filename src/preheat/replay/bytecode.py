@@ -10,12 +10,14 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from preheat.compat import dynamo_if_loaded, evaluator
+from preheat.compat.evaluator import Frame
 from preheat.entry.records import Body, Code, GraphGlobal, ModuleGlobal, PathGlobal, RandomGlobal, ResumeGlobal
-from preheat.replay import compat, helpers
-from preheat.replay.compat import Frame
-from preheat.replay.paths import Values
+from preheat.process import SharedState
+from preheat.replay.guards import helpers
+from preheat.replay.guards.paths import Values
 
-_serial = itertools.count()
+_PREFIX = "__preheat_"
 
 
 class Resumed(NamedTuple):
@@ -26,9 +28,13 @@ class Resumed(NamedTuple):
     metadata: Mapping[str, bool | list[int]]
 
 
-# By id, since code objects compare by content. One code object serves every variant that resumes at the same place.
-resumed: dict[int, Resumed] = {}
-_resume_code: dict[tuple[int, bytes], list[types.CodeType]] = {}
+class _Revived(SharedState):
+    def __init__(self) -> None:
+        self.serial = itertools.count()
+        # By id, since code objects compare by content.
+        self.resumed: dict[int, Resumed] = {}
+        # One code object serves every variant that resumes at the same place.
+        self.resume_code: dict[tuple[int, bytes], list[types.CodeType]] = {}
 
 
 class _DynamoUtils:
@@ -44,16 +50,23 @@ class _DynamoUtils:
     dataclass_fields = staticmethod(dataclasses.fields)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(helpers.import_module("torch._dynamo.utils"), name)
+        return getattr(helpers.import_module(dynamo_if_loaded.UTILITIES), name)
+
+
+def as_resumed(code: types.CodeType) -> Resumed | None:
+    """Returns what is known of a resume function that was loaded from the store, or None for any other code."""
+    return _Revived.get().resumed.get(id(code))
 
 
 def original_of(code: types.CodeType) -> types.CodeType:
-    """The user's own code object that a resume function continues."""
-    if id(code) in resumed:
-        return resumed[id(code)].original
-    resuming = compat.loaded("torch._dynamo.resume_execution")
-    metadata = resuming and resuming.ContinueExecutionCache.generated_code_metadata.get(code)
-    return metadata.code if metadata else code
+    """Returns the user's own code object that a resume function continues. Any other code is its own original."""
+    stored = as_resumed(code)
+    return stored.original if stored else dynamo_if_loaded.resumed_code(code) or code
+
+
+def is_replayed(code: types.CodeType) -> bool:
+    """Returns whether this is rewritten code that came from the store."""
+    return any(name.startswith(_PREFIX) for name in code.co_names)
 
 
 def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str], frame: Frame) -> types.CodeType:
@@ -77,7 +90,8 @@ def _resume_function(stored: ResumeGlobal, frame: Frame, original: types.CodeTyp
     # Dynamo may trace this function later, and expects its own names for the modules that it uses.
     scope.update({alias: helpers.import_module(name) for alias, name in stored.imports.items()})
     fresh = _revive(stored.code, original, {}, frame)
-    known = _resume_code.setdefault((id(original), stored.code.marshalled), [])
+    resumed = _Revived.get().resumed
+    known = _Revived.get().resume_code.setdefault((id(original), stored.code.marshalled), [])
 
     def is_same(code: types.CodeType) -> bool:
         # Constants such as autocast's dtype are not in the marshalled code.
@@ -86,8 +100,9 @@ def _resume_function(stored: ResumeGlobal, frame: Frame, original: types.CodeTyp
 
     code = next(filter(is_same, known), fresh)
     if code is fresh:
-        known.append(fresh)
+        # In this order, since another thread may be reading both.
         resumed[id(fresh)] = Resumed(fresh, original, stored.metadata)
+        known.append(fresh)
     if not code.co_freevars:
         return types.FunctionType(code, scope)
     return lambda closure: types.FunctionType(code, scope, None, None, closure)
@@ -99,14 +114,14 @@ def _remove(scope: dict[str, Any], names: list[str]) -> None:
 
 
 def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[GraphGlobal], Any]) -> types.CodeType:
-    """The code to run in place of the frame's. Its globals get names that no live compile can collide with."""
+    """Returns the code to run in place of the frame's. Its globals get names that no compile can collide with."""
     assert body.code is not None
     original = original_of(frame.f_code)
-    prefix = f"__preheat_{next(_serial)}"
+    prefix = f"{_PREFIX}{next(_Revived.get().serial)}"
     installed: dict[str, Any] = {}
     for name, stored in body.globals.items():
         match stored:
-            case ModuleGlobal(name="torch._dynamo.utils"):
+            case ModuleGlobal(name=dynamo_if_loaded.UTILITIES):
                 value: Any = _DynamoUtils()
             case ModuleGlobal():
                 value = helpers.import_module(stored.name)
@@ -118,10 +133,10 @@ def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[Grap
                 value = _resume_function(stored, frame, original)
             case RandomGlobal():
                 value = eval(f"lambda: {stored.calls}", helpers.NAMESPACE)
-                compat.never_compile(value.__code__)
+                evaluator.never_compile(value.__code__)
         installed[prefix + name] = value
     code = _revive(body.code, original, {name: prefix + name for name in body.globals}, frame)
-    compat.never_compile(code)
+    evaluator.never_compile(code)
     frame.f_globals.update(installed)
     weakref.finalize(code, _remove, frame.f_globals, list(installed)).atexit = False
     return code

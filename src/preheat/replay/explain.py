@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from preheat.compat.evaluator import Frame
 from preheat.counters import Reason
 from preheat.entry.guards import Check, Guards, Hold, Parts, Probe
 from preheat.errors import NotReplayable
-from preheat.replay.bind import fact_fingerprint, pin_fingerprint, tensor_differences
-from preheat.replay.compat import Frame
-from preheat.replay.fingerprint import Fingerprinter, name_of
-from preheat.replay.outline import MODULE_TABLES, ORDER, Outliner
-from preheat.replay.paths import Unreachable, Values, expression, imported_by, spelled
+from preheat.replay.guards.bind import fact_fingerprint, pin_fingerprint, tensor_differences
+from preheat.replay.guards.paths import Unreachable, Values, expression, imported_by, spelled
+from preheat.replay.identity.fingerprint import Fingerprinter, name_of
+from preheat.replay.identity.outline import MODULE_TABLES, ORDER, Outliner
 
 _FUNCTION_PARTS = {"code": "{} was edited", "defaults": "the defaults of {} were edited"}
 
@@ -46,18 +46,18 @@ def _names_changed(subject: str, before: list[str], now: list[str]) -> str:
 class Comparison:
     """Compares stored fingerprints with live ones, down to the parts that differ."""
 
-    def __init__(self, stored: Mapping[str, Parts], prints: Fingerprinter) -> None:
+    def __init__(self, stored: Mapping[str, Parts], fingerprints: Fingerprinter) -> None:
         self.stored = stored
-        self.prints = prints
+        self.fingerprints = fingerprints
 
     def of(self, subject: str, before: str | None, now: str | None, reason: Reason) -> Iterator[Difference]:
         if before == now:
             return
-        old, new = self.stored.get(before or ""), self.prints.parts.get(now or "")
+        old, new = self.stored.get(before or ""), self.fingerprints.parts.get(now or "")
         if old is not None and new is not None and old.label == new.label:
-            yield from self._inside(subject, old, new, self.prints.objects[now or ""], reason)
+            yield from self._inside(subject, old, new, self.fingerprints.objects[now or ""], reason)
             return
-        if new is None and before and isinstance(live := self.prints.objects.get(now or ""), types.FunctionType):
+        if new is None and before and isinstance(live := self.fingerprints.objects.get(now or ""), types.FunctionType):
             same_name = subject.rpartition(".")[2] in (live.__name__, live.__code__.co_name) or subject.endswith(")")
             change = f"{name_of(live)} was edited" if same_name else f"{subject} was edited or replaced"
             yield Difference(Reason.CODE, f"{change} ({place(live.__code__)})")
@@ -104,7 +104,7 @@ class Comparison:
                 yield from self.of(f"{subject} ({name})", before, now, reason)
 
     def _function_name(self, code: types.CodeType) -> str:
-        owners = (it for it in self.prints.objects.values() if isinstance(it, types.FunctionType))
+        owners = (it for it in self.fingerprints.objects.values() if isinstance(it, types.FunctionType))
         return next((name_of(it) for it in owners if it.__code__ is code), "")
 
 
@@ -113,8 +113,8 @@ class _Explainer:
         self.guards = guards
         self.values = Values(guards.paths, frame)
         self.comparison = comparison
-        self.prints = comparison.prints
-        self.outliner = Outliner(self.prints, guards.names)
+        self.fingerprints = comparison.fingerprints
+        self.outliner = Outliner(self.fingerprints, guards.names)
         self._firsts: dict[int, int] = {}
         self.compared: set[tuple[str, str]] = set()
 
@@ -151,8 +151,8 @@ class _Explainer:
         value = self.values[path]
         if check.pin >= 0:
             pin = self.guards.pins[check.pin]
-            now = pin_fingerprint(self.prints, pin.hold, value)
-            if now == pin.fingerprint or (now in self.prints.parts and (pin.fingerprint, now) in self.compared):
+            now = pin_fingerprint(self.fingerprints, pin.hold, value)
+            if now == pin.fingerprint or (now in self.fingerprints.parts and (pin.fingerprint, now) in self.compared):
                 return
             self.compared.add((pin.fingerprint, now))
             reason = self.reason(path)

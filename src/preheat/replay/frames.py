@@ -11,18 +11,28 @@ from typing import Any, NamedTuple
 
 import torch
 
+from preheat.compat.evaluator import Frame
 from preheat.entry.digest import InputDigest, of_inputs
 from preheat.replay import trampoline
-from preheat.replay.compat import Frame
-from preheat.replay.fingerprint import cells, code_digest, code_name, is_torch_name, module_name, name_of
+from preheat.replay.identity.fingerprint import cells, code_digest, code_name, is_torch_name, module_name, name_of
 
 _MAX_INPUTS = 64
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Identity(NamedTuple):
     name: str
     # Holds no code digest, so that the entries of an edited function are found, and can explain the miss.
     key: InputDigest
+
+
+def is_own_file(file: str) -> bool:
+    return file.startswith(_OWN_FOLDER)
+
+
+def is_trampoline(frame: Frame | types.FrameType) -> bool:
+    """Returns True for the frame that stands in for a callable which has none that Dynamo would trace."""
+    return frame.f_globals is vars(trampoline)
 
 
 def _wrapped_names(function: Any, depth: int = 0) -> Iterator[str]:
@@ -49,7 +59,7 @@ def identify(frame: Frame) -> Identity:
     which = code_digest(code) if name.endswith(("<lambda>", " (resumed)")) else ""
     if is_torch_name(module):
         return Identity(name, of_inputs(name, which))
-    if frame.f_globals is vars(trampoline):
+    if is_trampoline(frame):
         model = local["model"]
         model = getattr(model, "__self__", model) if isinstance(model, types.MethodType) else model
         name = name_of(model if hasattr(model, "__qualname__") else type(model))

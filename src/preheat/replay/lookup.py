@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from preheat import settings
+from preheat import lazy
+from preheat.compat.evaluator import Frame
 from preheat.counters import Reason
-from preheat.entry import records, target
+from preheat.entry import records
 from preheat.entry.guards import Parts
 from preheat.entry.records import Action, Body, Entry, Quarantine
 from preheat.errors import Damaged, NotReplayable, StoreError
-from preheat.replay import ambient, bind, compat, explain, frames, likeness, older
-from preheat.replay.compat import Frame
+from preheat.replay import explain, frames, model_sketch, older
+from preheat.replay.devices import machine
 from preheat.replay.explain import Comparison, Difference
-from preheat.replay.fingerprint import Fingerprinter, code_in_scope
-from preheat.replay.opaque import opaque
-from preheat.replay.paths import spelled
+from preheat.replay.guards import bind
+from preheat.replay.guards.paths import spelled
+from preheat.replay.identity import ambient
+from preheat.replay.identity.fingerprint import Fingerprinter, code_in_scope
+from preheat.replay.identity.opaque import opaque
 from preheat.store.cache import Cache
 
 _MAX_EXPLAINED = 12
@@ -26,34 +29,36 @@ _MOST_MODELS_TRIED_BLINDLY = 3
 _MAX_DIFFERENCES = 6
 
 
-class Moment:
+class Query:
     """A frame and the state of the process as it is about to run. Each part is worked out when first needed."""
 
     def __init__(self, frame: Frame, arguments: Mapping[str, Any]) -> None:
         self.frame = frame
         self.arguments = arguments
-        self.prints = Fingerprinter()
+        self.fingerprints = Fingerprinter()
+        # Whether an entry has got past the tests that look at the frame alone.
+        self.has_read_state = False
 
-    @functools.cached_property
+    @lazy.attribute
     def code(self) -> str:
         return code_in_scope(self.frame.f_code, self.frame.f_globals)
 
-    @functools.cached_property
+    @lazy.attribute
     def options(self) -> dict[str, str]:
         """The arguments of torch.compile that decide what is built. A custom pass counts as it is now."""
         named = {name: self.arguments.get(name) for name in ("fullgraph", "dynamic")}
         named |= {f"options.{name}": value for name, value in (self.arguments.get("options") or {}).items()}
         named |= {f"passes[{index}]": each for index, each in enumerate(self.arguments.get("passes") or ())}
-        found = {name: opaque(self.prints, value, name) for name, value in named.items() if value is not None}
+        found = {name: opaque(self.fingerprints, value, name) for name, value in named.items() if value is not None}
         return found | {"mode": self.arguments.get("mode") or "default"}
 
-    @functools.cached_property
+    @lazy.attribute
     def ambient(self) -> dict[str, str]:
-        return ambient.snapshot(self.prints)
+        return ambient.snapshot(self.fingerprints)
 
-    @functools.cached_property
+    @lazy.attribute
     def sketch(self) -> list[str]:
-        return likeness.sketch(self.frame)
+        return model_sketch.sketch(self.frame)
 
     def ambient_for(self, entry: Entry) -> dict[str, str]:
         if ambient.THREADS in entry.ambient:
@@ -63,6 +68,8 @@ class Moment:
 
 @dataclass
 class Candidate:
+    """A stored entry under a frame's key. Its parts are read when they are first needed."""
+
     key: str
     entry: Entry
     cache: Cache
@@ -72,44 +79,40 @@ class Candidate:
         """Whether an older recorder made it. Its guards may let a change through, so it is never replayed."""
         return self.entry.recorder < records.RECORDER
 
-    @functools.cached_property
+    @lazy.attribute
     def body(self) -> Body | None:
         if not self.entry.body:
             return None
         body = records.unpack(self.cache.blob(self.entry.body), Body)
         return older.comparable_body(body) if self.is_older else body
 
-    @functools.cached_property
+    @lazy.attribute
     def parts(self) -> dict[str, Parts]:
         return records.unpack(self.cache.blob(self.entry.parts), dict[str, Parts]) if self.entry.parts else {}
 
     @property
     def shortfalls(self) -> list[str]:
-        return shortfalls(self.entry.target)
+        return machine.shortfalls(self.entry.target)
 
 
 @dataclass(frozen=True)
-class Hit:
+class Match:
+    """An entry whose guards hold. ``bound`` is None for one that has no guards."""
+
     candidate: Candidate
     bound: bind.Bound | None
 
 
 @dataclass
-class Miss:
+class Explanation:
+    """How the nearest stored entry differs from a frame."""
+
     reason: Reason
     differences: list[str] = field(default_factory=list)
     # Entries that differ in sizes alone. What they saw tells the next compile which sizes vary.
-    siblings: list[Body] = field(default_factory=list)
+    other_shapes: list[Body] = field(default_factory=list)
     # An entry that differs in something other than sizes. Its graph may be the one that is needed.
-    fitting: Body | None = None
-
-
-def shortfalls(needs: target.Target) -> list[str]:
-    found = target.shortfalls(needs, compat.torch_build(), compat.gpu() if needs.gpu else "")
-    # A build for other machines must not be satisfied by code that runs only here.
-    if (wanted := settings.current().target) not in ("native", needs.label):
-        found.append(f"it was built for the target {needs.label}, and the setting asks for {wanted}")
-    return found
+    same_shapes: Body | None = None
 
 
 def is_quarantined(cache: Cache, program: str) -> bool:
@@ -117,50 +120,59 @@ def is_quarantined(cache: Cache, program: str) -> bool:
 
 
 class Candidates:
-    """The entries under one frame's key: this recorder's first, and then the most specific first."""
+    """The entries under one frame's key: this recorder's first, and then the most specific first.
 
-    def __init__(self, cache: Cache, key: str) -> None:
+    One lookup owns it. ``known`` are those of an earlier lookup, whose parts need not be read again.
+    """
+
+    def __init__(self, cache: Cache, key: str, known: Sequence[Candidate] = ()) -> None:
         self.cache = cache
         self.key = key
-        self.all: list[Candidate] = []
-        self.faults: list[StoreError] = []
-        self.refresh()
+        self.all = known
+        self._listed: Sequence[str] = ()
+        self._faults: list[StoreError] = []
 
     def refresh(self) -> None:
         listing = self.cache.find(Entry, self.key)
         known = {candidate.key: candidate for candidate in self.all}
-        self.all = [known.get(key) or Candidate(key, entry, self.cache) for key, entry in listing.records.items()]
-        self.all.sort(key=lambda it: (_rank(it), it.entry.dynamic_dims, -it.entry.created))
-        self.faults += listing.faults
+        listed = (known.get(key) or Candidate(key, entry, self.cache) for key, entry in listing.records.items())
+        self.all = sorted(listed, key=lambda it: (_rank(it), it.entry.dynamic_dims, -it.entry.created))
+        self._listed = listing.keys
+        self._faults += listing.faults
+
+    def take_faults(self) -> list[StoreError]:
+        """Returns the faults that were met since the last call."""
+        faults, self._faults = self._faults, []
+        return faults
 
     def fetch(self) -> bool:
-        """Asks the remote store. True if that has brought new entries."""
-        found = self.cache.fetch(Entry, self.key)
+        """Asks the remote store. Returns True if there are entries now that were not listed before."""
+        found = self.cache.fetch(Entry, self.key, self._listed)
         if found:
             self.refresh()
         return found
 
     def reject(self, candidate: Candidate, fault: StoreError) -> None:
-        self.all.remove(candidate)
-        self.faults.append(fault)
+        self.all = [each for each in self.all if each is not candidate]
+        self._faults.append(fault)
         if isinstance(fault, Damaged):
             self.cache.discard(candidate.key)
 
-    def _likeliest_first(self, moment: Moment) -> list[Candidate]:
-        """Among those of one model, the order stays as it is."""
+    def _likeliest_first(self, query: Query) -> list[Candidate]:
+        """Returns the entries, those of the most similar model first. Among one model's, the order stays as it is."""
         if len({tuple(it.entry.sketch) for it in self.all}) <= _MOST_MODELS_TRIED_BLINDLY:
             return list(self.all)
-        return sorted(self.all, key=lambda it: (_rank(it), likeness.distance(it.entry.sketch, moment.sketch)))
+        return sorted(self.all, key=lambda it: (_rank(it), model_sketch.distance(it.entry.sketch, query.sketch)))
 
-    def hits(self, moment: Moment) -> Iterator[Hit]:
+    def matches(self, query: Query) -> Iterator[Match]:
         """Yields the entries that fit. One of an older recorder only says that a trace is worth making."""
         is_comparable = True
-        for candidate in self._likeliest_first(moment):
+        for candidate in self._likeliest_first(query):
             if not (is_comparable or candidate.is_older):
                 continue
             try:
-                if (hit := _try(candidate, moment)) is not None:
-                    yield hit
+                if (match := _try(candidate, query)) is not None:
+                    yield match
             except Damaged as fault:
                 self.reject(candidate, fault)
             except NotReplayable:
@@ -169,23 +181,23 @@ class Candidates:
     def is_replaced(self, candidate: Candidate) -> bool:
         return any(it.entry.replaces == candidate.key for it in self.all)
 
-    def explain(self, moment: Moment) -> Miss:
+    def explain(self, query: Query) -> Explanation:
         replaced = {it.entry.replaces for it in self.all}
         likely = sorted(
             (it for it in self.all if it.key not in replaced),
-            key=lambda it: (bool(it.shortfalls), it.entry.code != moment.code, -it.entry.created),
+            key=lambda it: (bool(it.shortfalls), it.entry.code != query.code, -it.entry.created),
         )
-        compared, name = [], frames.identify(moment.frame).name
+        compared, name = [], frames.identify(query.frame).name
         for candidate in likely[:_MAX_EXPLAINED]:
             try:
                 # Another script's function of the same name is no earlier version of this one.
-                related = candidate.entry.code == moment.code or candidate.entry.name == name
+                related = candidate.entry.code == query.code or candidate.entry.name == name
                 if candidate.entry.action is Action.RUN and related:
-                    compared.append((_differences(candidate, moment), candidate))
+                    compared.append((_differences(candidate, query), candidate))
             except Damaged as fault:
                 self.reject(candidate, fault)
         if not compared:
-            return Miss(Reason.NEW)
+            return Explanation(Reason.NEW)
         order = list(Reason)
         nearest = min(
             (found for found, _ in compared),
@@ -196,10 +208,14 @@ class Candidates:
         )
         if len(texts) > _MAX_DIFFERENCES:
             texts[_MAX_DIFFERENCES - 1 :] = [f"and {len(texts) - _MAX_DIFFERENCES + 1} more"]
-        siblings = [it.body for found, it in compared if all(each.reason is Reason.SHAPE for each in found) and it.body]
+        other_shapes = [
+            it.body for found, it in compared if all(each.reason is Reason.SHAPE for each in found) and it.body
+        ]
         here = (it.body for _, it in compared if it.body and not it.shortfalls)
-        fitting = sorted((it for it in here if bind.arguments_fit(it.guards, moment.frame)), key=_unknown_sizes)
-        return Miss(max((it.reason for it in nearest), key=order.index), texts, siblings, next(iter(fitting), None))
+        same_shapes = sorted((it for it in here if bind.arguments_fit(it.guards, query.frame)), key=_unknown_sizes)
+        return Explanation(
+            max((it.reason for it in nearest), key=order.index), texts, other_shapes, next(iter(same_shapes), None)
+        )
 
 
 def _rank(candidate: Candidate) -> tuple[bool, bool]:
@@ -215,41 +231,44 @@ def _distance(found: list[Difference]) -> tuple[int, int]:
     return sum(it.reason is not Reason.SHAPE for it in found), len(found)
 
 
-def _live_options(candidate: Candidate, moment: Moment) -> Mapping[str, str]:
+def _live_options(candidate: Candidate, query: Query) -> Mapping[str, str]:
     if not candidate.is_older:
-        return moment.options
-    return older.options(candidate.entry.options, lambda: moment.options, lambda: candidate.parts)
+        return query.options
+    return older.options(candidate.entry.options, lambda: query.options, lambda: candidate.parts)
 
 
-def _live_ambient(candidate: Candidate, moment: Moment) -> Mapping[str, str]:
-    live = functools.partial(moment.ambient_for, candidate.entry)
+def _live_ambient(candidate: Candidate, query: Query) -> Mapping[str, str]:
+    live = functools.partial(query.ambient_for, candidate.entry)
     return older.ambient(candidate.entry.ambient, live, lambda: candidate.parts) if candidate.is_older else live()
 
 
-def _try(candidate: Candidate, moment: Moment) -> Hit | None:
-    entry, frame = candidate.entry, moment.frame
-    if entry.code != moment.code or candidate.shortfalls:
+def _try(candidate: Candidate, query: Query) -> Match | None:
+    entry, frame = candidate.entry, query.frame
+    if entry.code != query.code or candidate.shortfalls:
         return None
     if entry.body is None:
-        return Hit(candidate, None)
-    if entry.options != _live_options(candidate, moment) or (body := candidate.body) is None:
+        return Match(candidate, None)
+    if entry.options != _live_options(candidate, query) or (body := candidate.body) is None:
         return None
-    if not bind.arguments_fit(body.guards, frame) or entry.ambient != _live_ambient(candidate, moment):
+    if not bind.arguments_fit(body.guards, frame):
         return None
-    bound = bind.bind(body, frame, moment.prints)
-    return None if bound is None else Hit(candidate, bound)
+    query.has_read_state = True
+    if entry.ambient != _live_ambient(candidate, query):
+        return None
+    bound = bind.bind(body, frame, query.fingerprints)
+    return None if bound is None else Match(candidate, bound)
 
 
-def _differences(candidate: Candidate, moment: Moment) -> list[Difference]:
-    entry, frame = candidate.entry, moment.frame
+def _differences(candidate: Candidate, query: Query) -> list[Difference]:
+    entry, frame = candidate.entry, query.frame
     if candidate.shortfalls:
         return [Difference(Reason.TARGET, text) for text in candidate.shortfalls]
-    if entry.code != moment.code:
+    if entry.code != query.code:
         name = frames.identify(frame).name.removesuffix(" (resumed)")
         return [Difference(Reason.CODE, f"{name} was edited ({explain.place(frame.f_code)})")]
-    comparison = Comparison(candidate.parts, moment.prints)
+    comparison = Comparison(candidate.parts, query.fingerprints)
     try:
-        states = [(entry.options, _live_options(candidate, moment)), (entry.ambient, _live_ambient(candidate, moment))]
+        states = [(entry.options, _live_options(candidate, query)), (entry.ambient, _live_ambient(candidate, query))]
     except NotReplayable as error:
         return [Difference(Reason.UNSUPPORTED, str(error))]
     found = [

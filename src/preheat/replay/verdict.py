@@ -7,20 +7,21 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from preheat.replay import ambient, compat
-from preheat.replay.compat import Frame
+from preheat.compat import evaluator
+from preheat.compat.evaluator import Frame, Verdict
+from preheat.replay.identity import ambient
 
-_Action = compat.eval_frame._FrameAction
-_Strategy = compat.eval_frame._FrameExecStrategy
+_Action = evaluator.eval_frame._FrameAction
+_Strategy = evaluator.eval_frame._FrameExecStrategy
 
 
 class ReplayedGuards:
     """What the evaluator, and Dynamo when it compiles another variant, expect of a cache entry's guards."""
 
     def __init__(self, check: Callable[[dict[str, Any]], bool], frame: Frame, modules: dict[str, Any]) -> None:
-        self.root = compat.guards.RootGuardManager()
+        self.root = evaluator.guards.RootGuardManager()
         label = ["a guard of the stored entry failed; `preheat why` says which"]
-        self.root.add_global_state_guard(compat.guards.GlobalStateGuard(), label, None)
+        self.root.add_global_state_guard(evaluator.guards.GlobalStateGuard(), label, None)
         self.root.add_torch_function_mode_stack_guard(ambient.torch_function_modes(), label, None)
         self.root.add_default_device_guard(label, None)
         # An epilogue runs with __torch_function__ off, as Dynamo's own accessors do.
@@ -41,7 +42,7 @@ class ReplayedGuards:
         """Dynamo's shortcut that checks only the guards that differ. Ours always checks them all."""
 
 
-def run(code: types.CodeType, guards: ReplayedGuards, name: str) -> Any:
+def run(code: types.CodeType, guards: ReplayedGuards, name: str) -> Verdict:
     guarded = types.SimpleNamespace(
         code=code,
         guard_manager=guards,
@@ -52,16 +53,16 @@ def run(code: types.CodeType, guards: ReplayedGuards, name: str) -> Any:
     return types.SimpleNamespace(frame_exec_strategy=strategy, apply_to_code=True, guarded_code=guarded)
 
 
-def skip(always: bool, below: bool = False) -> Any:
-    """Run the frame as it is: this once or always, and with or without the frames that it calls."""
+def skip(always: bool, below: bool = False) -> Verdict:
+    """Returns the verdict to run the frame as it is: once or always, with or without the frames that it calls."""
     strategy = _Strategy(_Action.SKIP, _Action.SKIP if below else _Action.DEFAULT)
     return types.SimpleNamespace(frame_exec_strategy=strategy, apply_to_code=always, guarded_code=None)
 
 
-def skips_below(verdict: Any) -> bool:
+def skips_below(verdict: Verdict) -> bool:
     return bool(verdict.frame_exec_strategy.recursive_action == _Action.SKIP)
 
 
-def is_plain_skip(verdict: Any) -> bool:
-    """False for a skip that holds for one call only, or that comes from the recompile limit."""
+def is_plain_skip(verdict: Verdict) -> bool:
+    """Returns False for a skip that holds for one call only, or that comes from the recompile limit."""
     return bool(verdict.apply_to_code and verdict.frame_exec_strategy.cur_action == _Action.SKIP)

@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
+from preheat.compat import dynamo_if_loaded
 from preheat.entry.figures import Break, line_checksum
-from preheat.replay import compat
-from preheat.replay.fingerprint import is_torch_name
+from preheat.replay.identity.fingerprint import is_torch_name
 from preheat.report.lines import Place, Site
 from preheat.report.rows import Kind, Line
 
@@ -51,7 +51,7 @@ def _located(found: Break, file: str) -> int:
 
 def _earlier_breaks() -> dict[tuple[str, int], str]:
     """Dynamo's own list, which has the breaks of what plain torch.compile traced before anyone took notes."""
-    listed = getattr(compat.loaded("torch._dynamo.output_graph"), "graph_break_reasons", ())
+    listed = dynamo_if_loaded.graph_breaks()
     return {(it.user_stack[0].filename, it.user_stack[0].lineno): it.reason for it in listed if it.user_stack}
 
 
@@ -83,7 +83,7 @@ class Causes:
             # One on this very line, else one that left the function to eager, else the nearest.
             return min(placed, key=lambda it: (it[1] != place.line, not it[0].skips, abs(it[1] - place.line)))
         if message := self._earlier.get((place.file, place.line)):
-            from preheat.record.notes import describe
+            from preheat.record.trace.graph_notes import describe
 
             return Break(place.module, place.function, place.line, 0, *describe(message)), place.line
         return None

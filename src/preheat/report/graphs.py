@@ -10,29 +10,32 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 
+from preheat.compat import dynamo_if_loaded
 from preheat.entry.digest import of_inputs
 from preheat.entry.figures import Break, Figures
 from preheat.entry.records import Entry
 from preheat.errors import StoreError
-from preheat.replay import compat, frames, meter
-from preheat.replay.fingerprint import name_of
+from preheat.host import stores
+from preheat.replay import frames
+from preheat.replay.identity.fingerprint import name_of
+from preheat.replay.report_hooks import ReportHooks
 from preheat.report import profiler
 from preheat.report.causes import short_path
 from preheat.report.lines import unwatched
 from preheat.report.rows import Work
-from preheat.runtime import stores
-from preheat.store.cache import open_record
+from preheat.store.objects import open_record
 
-_GLOBAL = "__compiled_fn"
+T = TypeVar("T")
 
 
 @dataclass
 class Totals:
-    """Those of one graph."""
+    """The calls of one graph, and their work added up."""
 
     id: str
     name: str
@@ -78,7 +81,7 @@ def _amounts(figures: Figures | None, inputs: Sequence[Any]) -> tuple[int | None
 
 def _name(frame: Any) -> str:
     with contextlib.suppress(LookupError):
-        if frame.f_globals.get("__name__") == "torch._dynamo.external_utils":
+        if frame.f_globals.get("__name__") == dynamo_if_loaded.STAND_INS:
             # Dynamo starts one of torch's own modules from a wrapper.
             model = frame.f_locals["fn"]
             return name_of(model if hasattr(model, "__qualname__") else type(model))
@@ -86,7 +89,7 @@ def _name(frame: Any) -> str:
     return str(frame.f_code.co_qualname)
 
 
-class Shelf:
+class EntryFigures:
     """What the entries that this process has used say of their graphs and breaks."""
 
     def __init__(self) -> None:
@@ -96,7 +99,7 @@ class Shelf:
 
     def _catch_up(self) -> None:
         cache = stores.current()
-        for key in [key for key in list(meter.entries) if key not in self._read] if cache else ():
+        for key in [key for key in list(ReportHooks.get().entries) if key not in self._read] if cache else ():
             assert cache is not None
             self._read.add(key)
             with contextlib.suppress(OSError, StoreError):
@@ -111,14 +114,14 @@ class Shelf:
 
     def breaks(self) -> list[Break]:
         self._catch_up()
-        return [*self._breaks, *meter.breaks]
+        return [*self._breaks, *ReportHooks.get().breaks]
 
 
 class Meter:
     """Graphs that Dynamo compiled are wrapped where it keeps them. Those from the store call us themselves."""
 
     def __init__(self) -> None:
-        self.shelf = Shelf()
+        self.stored = EntryFigures()
         self.graphs: dict[tuple[str, int], Totals] = {}
         # By the name of their mark, until the ledger takes them.
         self.calls: dict[str, Call] = {}
@@ -128,49 +131,42 @@ class Meter:
         self._serial = itertools.count()
         self._wrapped: dict[str, tuple[dict[str, Any], Any]] = {}
 
-    def start(self) -> None:
-        meter.observer = self._run
-        self.wrap_new_graphs()
-
     def stop(self) -> None:
-        meter.observer, self.is_marking = None, False
+        self.is_marking = False
         for name, (scope, wrapper) in list(self._wrapped.items()):
             if name in scope and scope[name] is wrapper:
                 scope[name] = wrapper._torchdynamo_orig_callable
         self._wrapped.clear()
 
     def wrap_new_graphs(self) -> None:
-        dynamo = compat.loaded("torch._dynamo.utils")
-        for hooks in list(dynamo.CleanupManager.instance.values.values()) if dynamo else ():
-            for hook in hooks:
-                name, scope = getattr(hook, "name", ""), getattr(hook, "scope", {})
-                if name.startswith(_GLOBAL) and name in scope and name not in self._wrapped:
-                    scope[name] = self._wrapper(name, scope[name])
-                    self._wrapped[name] = (scope, scope[name])
+        for scope, name in dynamo_if_loaded.graph_globals():
+            if name not in self._wrapped:
+                scope[name] = self._wrapper(name, scope[name])
+                self._wrapped[name] = (scope, scope[name])
 
     def _wrapper(self, name: str, graph: Callable[..., Any]) -> Any:
         @unwatched
         def measured(*inputs: Any) -> Any:
-            return self._run(name, inputs, functools.partial(graph, *inputs))
+            return self.run(name, sys._getframe(1), inputs, functools.partial(graph, *inputs))
 
         # By these Dynamo and preheat see through it.
         vars(measured).update(_torchdynamo_orig_callable=graph, _torchdynamo_wrapper_id=id(measured))
         return measured
 
-    def _graph(self, source: str) -> Totals:
+    def _graph(self, source: str, frame: FrameType) -> Totals:
         """``source`` is the name of Dynamo's global, or the digest of a program, which functions may share."""
-        # Between the rewritten code and us lie _run and one wrapper.
-        frame: Any = sys._getframe(3)
         key = (source, id(frame.f_code))
         if key not in self.graphs:
-            figures = meter.figures.get(source) if source.startswith(_GLOBAL) else self.shelf.figures(source)
+            is_live = source.startswith(dynamo_if_loaded.GRAPH_PREFIX)
+            figures = ReportHooks.get().figures.get(source) if is_live else self.stored.figures(source)
             name = _name(frame)
             file, line = short_path(frame.f_code.co_filename), frame.f_code.co_firstlineno
             identity = of_inputs(name, line, figures.identity if figures else source)[:16]
             self.graphs[key] = Totals(identity, name, file, line, figures)
         return self.graphs[key]
 
-    def _run(self, source: str, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
+    def run(self, source: str, caller: FrameType, inputs: Sequence[Any], run: Callable[[], T]) -> T:
+        """Runs a graph under a mark in the profile. ``caller`` is the rewritten code that calls it."""
         if threading.get_ident() != self._thread:
             self.has_other_threads = True
             return run()
@@ -182,7 +178,7 @@ class Meter:
         if is_ours:
             sys.settrace(None)
         try:
-            graph, name = self._graph(source), f"{profiler.GRAPH}{next(self._serial)}"
+            graph, name = self._graph(source, caller), f"{profiler.GRAPH}{next(self._serial)}"
             call = self.calls[name] = Call(graph, *_amounts(graph.figures, inputs))
             first = profiler.next_node_number()
             with profiler.mark(name):

@@ -14,23 +14,23 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-import preheat
-from preheat.replay import compat, trampoline
-from preheat.replay.fingerprint import is_torch_name, module_name
-from preheat.runtime import wrap
+from preheat.compat import evaluator
+from preheat.replay import frames
+from preheat.replay.bytecode import is_replayed
+from preheat.replay.identity.fingerprint import is_torch_name, module_name
+from preheat.replay.report_hooks import ReportHooks
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_PREHEAT = os.path.dirname(preheat.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _EVALUATOR = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _MODULE = os.path.join(_TORCH, "nn", "modules", "module.py")
-# The frames that Dynamo starts from when it is given one of torch's own modules.
-_STAND_INS = (trampoline.__file__, os.path.join(_TORCH, "_dynamo", "external_utils.py"))
+# Holds the frame that Dynamo starts from when it is given one of torch's own modules.
+_STAND_IN = os.path.join(_TORCH, "_dynamo", "external_utils.py")
 _DEEPEST_CHAIN = 6
 # A frame that has run for this long is no destructor or hook that an operator has called.
 _SETTLED_NANOSECONDS = 5_000_000
@@ -39,7 +39,7 @@ _SETTLED_NANOSECONDS = 5_000_000
 class Origin(enum.Enum):
     OWN = enum.auto()
     LIBRARY = enum.auto()
-    # Holds the wrappers that compiled and disabled functions are called through.
+    # Holds torch's wrappers, which compiled and disabled functions are called through.
     WRAPPERS = enum.auto()
     MODULE = enum.auto()
     OTHER = enum.auto()
@@ -75,14 +75,16 @@ def _main_package() -> str:
     return os.path.dirname(file) + os.sep if top and file != "\0" else file
 
 
-def origin_of(file: str) -> Origin:
-    if file in (_EVALUATOR, wrap.__file__):
+def origin_of(frame: FrameType) -> Origin:
+    """Returns whose file a frame's code is in."""
+    file = frame.f_code.co_filename
+    if file == _EVALUATOR:
         return Origin.WRAPPERS
     if file == _MODULE:
         return Origin.MODULE
-    if file in _STAND_INS:
+    if file == _STAND_IN or frames.is_trampoline(frame):
         return Origin.LIBRARY
-    if file.startswith((_TORCH, _PREHEAT, "<frozen ")):
+    if file.startswith((_TORCH, "<frozen ")) or frames.is_own_file(file):
         return Origin.OTHER
     if file.startswith("<"):
         return Origin.STRING
@@ -108,28 +110,28 @@ def _disabled_name(function: Any) -> str:
 
 def unwatched(function: Any) -> Any:
     """Keeps Dynamo and preheat away from a function of ours that runs in a compiled region, and from what it calls."""
-    skip = compat.eval_frame._FrameAction.SKIP
-    compat.eval_frame.set_code_exec_strategy(function.__code__, compat.eval_frame._FrameExecStrategy(skip, skip))
+    evaluator.never_compile(function.__code__, below=True)
     return function
 
 
-def is_replayed(code: CodeType) -> bool:
-    return "__preheat_" in "".join(code.co_names)
-
-
 def stack_of(frame: FrameType | None) -> list[FrameType]:
-    frames = []
+    stack = []
     while frame is not None:
-        frames.append(frame)
+        stack.append(frame)
         frame = frame.f_back
-    return frames
+    return stack
 
 
 class Follower:
-    """``when_due`` is called once the clock has passed ``due``, with the frame if that is a calm place to pause in."""
+    """Notes the time of each step to another site.
+
+    ``when_due`` is called once the clock has passed ``due``. It gets the running frame if no operator can be under way
+    there, which makes it safe to restart the profiler, and else None.
+    """
 
     def __init__(self, when_due: Callable[[FrameType | None], None]) -> None:
         self.due = 0
+        self._hooks = ReportHooks.get()
         self.sites = [Site()]
         self._when_due = when_due
         self._numbers = {Site(): 0}
@@ -182,11 +184,12 @@ class Follower:
     @unwatched
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
+        is_wrapper = code is self._hooks.call_wrapper
         # This runs for every call in the program, and most are of no interest.
-        if self._origins.get(code.co_filename) is Origin.OTHER and code.co_name != "<module>":
+        if self._origins.get(code.co_filename) is Origin.OTHER and code.co_name != "<module>" and not is_wrapper:
             return None
         if time.time_ns() > self.due and not self.sites[self._current].importing:
-            is_calm = code.co_name in ("_wrapped_call_impl", "compiled", "compile_wrapper")
+            is_calm = is_wrapper or code.co_name in ("_wrapped_call_impl", "compile_wrapper")
             self._when_due(frame.f_back if is_calm else None)
             if frame.f_back is not None and frame.f_back.f_trace is None:
                 self._wait_for_calm(frame.f_back)
@@ -207,7 +210,7 @@ class Follower:
 
     def _follow(self, frame: FrameType) -> Any:
         file, name = frame.f_code.co_filename, frame.f_code.co_name
-        origin = self._origins.get(file) or self._origins.setdefault(file, origin_of(file))
+        origin = self._origins.get(file) or self._origins.setdefault(file, origin_of(frame))
         site = self.sites[self._current]
         if origin is Origin.OWN or (origin is Origin.STRING and _is_typed_in(frame)):
             return None if site.importing and name != "<module>" else self._by_line(frame, is_own=True)
@@ -215,7 +218,7 @@ class Follower:
             return self._until_return(frame, Site(importing=True))
         if origin is Origin.LIBRARY and site.compiled:
             return self._by_line(frame, is_own=False)
-        if origin is Origin.WRAPPERS and name in ("compiled", "compile_wrapper"):
+        if frame.f_code is self._hooks.call_wrapper or (origin is Origin.WRAPPERS and name == "compile_wrapper"):
             return self._until_return(frame, site._replace(compiled=True, disabled=""))
         if origin is Origin.WRAPPERS and name == "_fn" and (disabled := _disabled_name(frame.f_locals.get("fn"))):
             return self._until_return(frame, site._replace(disabled=site.disabled or disabled))

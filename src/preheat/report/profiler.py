@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch._C import _autograd, _profiler
 
+from preheat.compat import dynamo_if_loaded
 from preheat.fx import GraphError, operator_flops
 from preheat.fx.operators import has_formula
-from preheat.replay import compat
-from preheat.report.lines import is_replayed, stack_of
+from preheat.replay.bytecode import is_replayed
+from preheat.report.lines import stack_of
 
 GRAPH = "preheat graph "
 COMPILING = "preheat compiling"
@@ -57,7 +58,7 @@ def can_restart(frame: FrameType) -> bool:
     """An event that began before a restart and ended after it would write to memory that torch has freed."""
     if torch._C._current_graph_task_id() != -1:
         return False
-    rewritten = getattr(compat.loaded("torch._dynamo.utils"), "orig_code_map", ())
+    rewritten = dynamo_if_loaded.rewritten_code()
     for code in (each.f_code for each in stack_of(frame)):
         if code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_PLAIN_CALLERS):
             return False

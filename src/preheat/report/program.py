@@ -2,57 +2,43 @@
 
 from __future__ import annotations
 
-import atexit
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from preheat.compat.imports import after_import
+from preheat.launch import supervisor
 from preheat.notices import warn_once
+from preheat.process import SharedState
 from preheat.report.errors import ReportError
 from preheat.report.result import Report, combine, load, write
 from preheat.report.session import Session
-from preheat.runtime.after_import import after_import
 
-# Holds the process id of the command and the folder. It is no setting, and so has no setting's name.
+# Holds the process id of the command and the folder. sitecustomize.py knows this name too.
 _VARIABLE = "_PREHEAT_REPORT"
-_FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
-
-def _is_in_foreground() -> bool:
-    """There Ctrl-C reaches the program by itself."""
-    try:
-        with open("/dev/tty") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
-
-
-def _wait(program: subprocess.Popen[bytes]) -> int:
-    def forward(number: int, _: object) -> None:
-        if number != signal.SIGINT or not _is_in_foreground():
-            program.send_signal(number)
-
-    earlier = {number: signal.signal(number, forward) for number in (*_FORWARDED, signal.SIGINT)}
-    try:
-        return program.wait()
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
 
 
 def run(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, Report | None]:
-    """The exit status, as a shell gives it, and the report if the program left one."""
-    search_path = os.pathsep.join([str(Path(__file__).with_name("_site")), environment["PYTHONPATH"]])
+    """Runs the program. Returns its exit status, as a shell gives it, and the report if the program left one."""
     with tempfile.TemporaryDirectory(prefix="preheat-report-", ignore_cleanup_errors=True) as folder:
-        variables = {**environment, "PYTHONPATH": search_path, _VARIABLE: f"{os.getpid()}:{folder}"}
-        status = _wait(subprocess.Popen(command, env=variables))
+        variables = {**environment, _VARIABLE: f"{os.getpid()}:{folder}"}
+        status = supervisor.run(command, variables)
+        supervisor.stop_forwarding()
         parts = [load(file) for file in sorted(Path(folder).glob("*.json"))]
     return 128 - status if status < 0 else status, combine(parts) if parts else None
+
+
+class _WholeProgram(SharedState):
+    """Ends the report at exit. preheat was imported before the program, so the program's own exit hooks are in it."""
+
+    def __init__(self) -> None:
+        self.finish: Callable[[], None] = lambda: None
+
+    def at_exit(self) -> None:
+        self.finish()
 
 
 def begin() -> None:
@@ -76,6 +62,5 @@ def begin() -> None:
             if (is_first or reports[0].graphs or reports[0].timeline) and os.path.isdir(folder):
                 write(Path(folder, f"{process}.json"), reports[0].to_json())
 
-    # Registered first, so that it runs after the program's own exit handlers.
-    atexit.register(finish)
+    _WholeProgram.get().finish = finish
     after_import("torch", start)

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-import torch
-
+from preheat import process
+from preheat.compat import dynamo_if_loaded, patches
+from preheat.compat.patches import Patch
 from preheat.counters import Outcome
+from preheat.host import events, jobs
 from preheat.notices import logger
-from preheat.replay import compat, meter
-from preheat.replay.torch_loader import replaced
+from preheat.process import SharedState
+from preheat.profile import live
+from preheat.replay.report_hooks import ReportHooks
 from preheat.report import profiler, result
 from preheat.report.causes import Causes
 from preheat.report.errors import ReportError
@@ -26,9 +28,6 @@ from preheat.report.lines import Follower
 from preheat.report.result import Histograms, Report
 from preheat.report.rows import Eager, Graph, Rank, added_counts
 from preheat.report.timeline import Timeline
-from preheat.runtime import ahead, events, jobs, profiling
-from preheat.runtime.after_import import after_import
-from preheat.runtime.region import Region
 
 # The profiler's events are added up and dropped this often, which bounds their memory.
 BATCH_NANOSECONDS = 200_000_000
@@ -37,8 +36,18 @@ _RETRY_NANOSECONDS = 1_000_000
 MAX_OVERDUE_STEPS = 300_000
 _THREAD_MARK = "preheat thread"
 
-active: Recording | None = None
-_has_inherited_profiler = False
+
+class Reporting(SharedState):
+    """The report that is being taken, if one is."""
+
+    def __init__(self) -> None:
+        self.active: Recording | None = None
+        # A forked child has its parent's profiler running, which it must stop before it starts its own.
+        self.has_inherited_profiler = False
+
+    def after_fork(self) -> None:
+        if self.active is not None:
+            self.active.abandon()
 
 
 class Recording:
@@ -55,45 +64,45 @@ class Recording:
         self._is_profiling = self._is_yielding = self._has_marks = self._watches_dynamo = False
 
     def start(self) -> None:
-        global active, _has_inherited_profiler
-        if _has_inherited_profiler:
-            _has_inherited_profiler = False
+        reporting = Reporting.get()
+        if reporting.has_inherited_profiler:
+            reporting.has_inherited_profiler = False
             profiler.stop()
             profiler.collect(True)
         if profiler.is_running():
             raise ReportError("a report cannot begin inside torch.profiler: a thread can have only one profiler")
-        active = self
-        self._histograms = profiling.histograms()
-        events.listeners.append(self.timeline.add_event)
-        self._patches.callback(events.listeners.remove, self.timeline.add_event)
-        self._pause_in(Region, "serve")
-        self._pause_in(ahead.Session, "arrive")
+        reporting.active = self
+        self._histograms = live.histograms()
+        self._patches.callback(events.subscribe(self.timeline.add_event))
+        ReportHooks.get().listener = self
+        self._patches.callback(setattr, ReportHooks.get(), "listener", None)
         self._make_way_for_other_profilers()
-        _watch_dynamo_once_imported()
-        self._meter.start()
+        if dynamo_if_loaded.is_loaded():
+            self.watch_dynamo()
+        else:
+            _watch_dynamo_once_imported()
+        self._meter.wrap_new_graphs()
         self._resume()
         self._follower.start()
 
     def stop(self) -> Report:
-        global active
         if not self._follower.stop():
             self._notes.add("Another trace function, such as a debugger's, took over, so some lines are wrong.")
         self._suspend()
         self._meter.stop()
         self._patches.close()
-        active = None
+        Reporting.get().active = None
         return self._report()
 
     def abandon(self) -> None:
-        """In a forked child, whose copy of the measurements nobody will read."""
-        global active, _has_inherited_profiler
+        """Ends the measuring in a forked child, whose copy of the measurements nobody will read."""
         self._follower.stop()
         self._meter.stop()
         self._patches.close()
         if self._is_profiling and threading.get_ident() == self.thread:
             profiler.collect(False)
-            _has_inherited_profiler = True
-        active, self._is_profiling = None, False
+            Reporting.get().has_inherited_profiler = True
+        Reporting.get().active, self._is_profiling = None, False
 
     def _resume(self) -> None:
         profiler.start()
@@ -131,10 +140,8 @@ class Recording:
             self._suspend()
 
     def _make_way_for_other_profilers(self) -> None:
-        owner = torch.autograd.profiler
-
-        def patch(name: str, yields: bool) -> None:
-            original = getattr(owner, name)
+        def patch(place: Patch, yields: bool) -> None:
+            original = getattr(place.owner, place.name)
 
             def call(*args: Any, **kwargs: Any) -> Any:
                 self._is_yielding, self._follower.due = yields, 0
@@ -144,11 +151,11 @@ class Recording:
                         self._suspend()
                 return original(*args, **kwargs)
 
-            self._patches.enter_context(replaced(owner, name, call))
+            self._patches.enter_context(place.replaced(call))
 
-        patch("_prepare_profiler", yields=True)
-        patch("_enable_profiler", yields=True)
-        patch("_disable_profiler", yields=False)
+        patch(patches.PREPARE_PROFILER, yields=True)
+        patch(patches.ENABLE_PROFILER, yields=True)
+        patch(patches.DISABLE_PROFILER, yields=False)
 
     @contextlib.contextmanager
     def _not_following(self) -> Iterator[None]:
@@ -158,12 +165,17 @@ class Recording:
         try:
             yield
         finally:
-            if is_following and active is self:
+            if is_following and Reporting.get().active is self:
                 sys.settrace(self._follower.trace)
 
+    def on_graph_call(
+        self, program: str, caller: FrameType, inputs: Sequence[Any], run: Callable[[], Sequence[Any]]
+    ) -> Sequence[Any]:
+        return self._meter.run(program, caller, inputs, run)
+
     @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        """What is run in order to trace, compile or load is not the program's work."""
+    def on_own_work(self) -> Iterator[None]:
+        """Pauses the measuring. What is run in order to trace, compile or load is not the program's work."""
         if self._pauses or threading.get_ident() != self.thread:
             yield
             return
@@ -182,44 +194,36 @@ class Recording:
                     self.timeline.load_seconds += time.perf_counter() - started
                 self._meter.wrap_new_graphs()
 
-    def _pause_in(self, owner: type, name: str) -> None:
-        method = getattr(owner, name)
-
-        def pausing(*args: Any, **kwargs: Any) -> Any:
-            with self._paused():
-                return method(*args, **kwargs)
-
-        self._patches.enter_context(replaced(owner, name, pausing))
-
     def watch_dynamo(self) -> None:
-        """Dynamo's own callbacks would do, if torch.compiler.reset() did not remove them."""
+        """Pauses for each compile of torch's own. Its callbacks would do, if torch.compiler.reset() kept them."""
         if self._watches_dynamo:
             return
-        from preheat.record import notes
+        from preheat.record.trace import graph_notes
 
-        notes.install()
+        graph_notes.install()
         self._watches_dynamo = True
-        handler = sys.modules["torch._dynamo.callback"].CompilationCallbackHandler
-        announce = handler.install_callbacks
+        announce = patches.ANNOUNCE_COMPILE.owner.install_callbacks
 
         @contextlib.contextmanager
         def compiling(owner: Any, trigger: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
             is_stock, started = not self._pauses and threading.get_ident() == self.thread, time.time()
-            is_trace, graphs = trigger.name == "DYNAMO", len(meter.figures)
-            frame = meter.last_traced if is_trace else f"({trigger.name.lower().replace('_', ' ')})"
+            is_trace, graphs = trigger.name == "DYNAMO", len(ReportHooks.get().figures)
+            frame = ReportHooks.get().last_traced if is_trace else f"({trigger.name.lower().replace('_', ' ')})"
             try:
-                with self._paused(), announce(owner, trigger, *args, **kwargs):
+                with self.on_own_work(), announce(owner, trigger, *args, **kwargs):
                     self._traces += 1
                     yield
             finally:
                 if is_stock:
-                    outcome = Outcome.TRACED if is_trace and len(meter.figures) == graphs else Outcome.COMPILE
+                    outcome = (
+                        Outcome.TRACED if is_trace and len(ReportHooks.get().figures) == graphs else Outcome.COMPILE
+                    )
                     self.timeline.add(started, time.time() - started, frame, outcome)
 
-        self._patches.enter_context(replaced(handler, "install_callbacks", compiling))
+        self._patches.enter_context(patches.ANNOUNCE_COMPILE.replaced(compiling))
 
     def _eager_rows(self) -> Iterator[Eager]:
-        causes = Causes(self._meter.shelf.breaks(), self.timeline.missed_frames)
+        causes = Causes(self._meter.stored.breaks(), self.timeline.missed_frames)
         for number, spent in self._ledger.spent.items():
             site = self._follower.sites[number]
             if not site.importing:
@@ -255,7 +259,7 @@ class Recording:
             uncaptured=list(self._eager_rows()),
             timeline=self.timeline.served,
             misses=added_counts(self.timeline.misses),
-            histograms=result.added_histograms([profiling.histograms(), before]),
+            histograms=result.added_histograms([live.histograms(), before]),
             uncounted=list(self._ledger.uncounted),
             notes=list(self._notes),
         )
@@ -274,26 +278,10 @@ class Recording:
         return report
 
 
-_awaits_dynamo = False
-
-
+@process.once
 def _watch_dynamo_once_imported() -> None:
-    global _awaits_dynamo
-
     def watch() -> None:
-        if active is not None:
+        if (active := Reporting.get().active) is not None:
             active.watch_dynamo()
 
-    if compat.loaded("torch._dynamo") is not None:
-        watch()
-    elif not _awaits_dynamo:
-        _awaits_dynamo = True
-        after_import("torch._dynamo", watch)
-
-
-def _abandon() -> None:
-    if active is not None:
-        active.abandon()
-
-
-os.register_at_fork(after_in_child=_abandon)
+    dynamo_if_loaded.when_loaded(watch)

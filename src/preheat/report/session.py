@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from preheat.process import SharedState
 from preheat.report.errors import ReportError
 from preheat.report.result import Report, combine
 
 if TYPE_CHECKING:
     from preheat.report.recording import Recording
 
-_open: list[Session] = []
+
+class _OpenSessions(SharedState):
+    def __init__(self) -> None:
+        self.outermost_first: list[Session] = []
 
 
 class Session:
@@ -36,38 +40,40 @@ class Session:
     def __enter__(self) -> Report:
         import torch
 
-        from preheat.replay import compat
+        from preheat.compat import version
         from preheat.report import recording
 
-        if not compat.is_tested():
+        if not version.is_tested():
             raise ReportError(f"reports need a tested version of torch, and {torch.__version__} is not one")
-        if recording.active is None:
+        active, sessions = recording.Reporting.get().active, _OpenSessions.get().outermost_first
+        if active is None:
             # Any that are left belong to the process that this one was forked from.
-            _open.clear()
-        elif recording.active.thread != threading.get_ident():
+            sessions.clear()
+        elif active.thread != threading.get_ident():
             raise ReportError("a report is being taken on another thread, and a process can take only one at a time")
         else:
-            _open[-1]._parts.append(recording.active.stop())
+            sessions[-1]._parts.append(active.stop())
         self._report, self._parts = Report(), []
         try:
             self._record()
         except ReportError:
-            if _open:
-                _open[-1]._record()
+            if sessions:
+                sessions[-1]._record()
             raise
-        _open.append(self)
+        sessions.append(self)
         return self._report
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         from preheat.report import recording
 
-        if recording.active is None or recording.active is not self._recording:
+        active, sessions = recording.Reporting.get().active, _OpenSessions.get().outermost_first
+        if active is None or active is not self._recording:
             return
-        whole = combine([*self._parts, recording.active.stop()])
+        whole = combine([*self._parts, active.stop()])
         whole.ranks = [replace(rank, runs=1) for rank in whole.ranks]
         for name in Report.__struct_fields__:
             setattr(self._report, name, getattr(whole, name))
-        _open.remove(self)
-        if _open:
-            _open[-1]._parts.append(whole)
-            _open[-1]._record()
+        sessions.remove(self)
+        if sessions:
+            sessions[-1]._parts.append(whole)
+            sessions[-1]._record()

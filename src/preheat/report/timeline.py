@@ -6,9 +6,9 @@ import collections
 from typing import Any
 
 from preheat.counters import Outcome
+from preheat.host import ranks
 from preheat.report.result import MAX_TIMELINE
 from preheat.report.rows import Served
-from preheat.runtime import jobs
 from preheat.store import journal
 
 
@@ -24,7 +24,7 @@ class Timeline:
 
     def rank(self) -> int | None:
         """It is kept, since the program may have left its process group by the time that it ends."""
-        self._rank = jobs.rank() if self._rank is None else self._rank
+        self._rank = ranks.rank() if self._rank is None else self._rank
         return self._rank
 
     def add(self, started: float, seconds: float, frame: str, outcome: str, **details: Any) -> None:

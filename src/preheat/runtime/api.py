@@ -11,15 +11,16 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from preheat import settings
+from preheat import process, settings
+from preheat.bundle import usage
+from preheat.compat import dynamo_if_loaded, version
+from preheat.compat.stock import stock_compile
 from preheat.counters import Reason
 from preheat.entry import target
 from preheat.errors import SettingsError
+from preheat.host import events, jobs
 from preheat.notices import warn_once
 from preheat.record.passes import for_stock_compile
-from preheat.replay import compat
-from preheat.runtime import events, jobs, recording
-from preheat.runtime.install import stock_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pass = Callable[[Any], Any]
@@ -41,19 +42,18 @@ _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no
 def _is_off(arguments: dict[str, Any]) -> bool:
     variables = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
     return bool(
-        settings.current().disable
+        jobs.is_caching_off()
         or arguments.get("disable")
-        or torch.compiler.config.force_disable_caches
         or torch.compiler.is_exporting()
         or any(os.environ.get(name) == "1" for name in variables)
     )
 
 
 def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:
-    """Why preheat cannot stand in for this call of torch.compile, or "" if it can."""
+    """Returns why preheat cannot stand in for this call of torch.compile, or "" if it can."""
     backend = arguments.get("backend")
-    if backend is None and (registry := compat.loaded("torch._dynamo.backends.registry")):
-        backend = registry.get_default_backend()
+    if backend is None:
+        backend = dynamo_if_loaded.default_back_end()
     if backend not in (None, "inductor"):
         return f"its back end is {getattr(backend, '__name__', backend)}, and only Inductor's output is stored"
     for name, value in arguments.items():
@@ -63,16 +63,16 @@ def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:
         if (arguments.get("options") or {}).get(name):
             return f"it was compiled with the option {name}"
     for name in ("compiled_autograd", "caching_precompile", "enable_compiler_collectives"):
-        if getattr(compat.loaded("torch._dynamo.config"), name, False):
+        if dynamo_if_loaded.setting(name):
             return f"torch._dynamo.config.{name} is set"
     if isinstance(model, torch.jit.ScriptModule) or not (callable(model) or isinstance(model, classmethod)):
         return f"it is a {type(model).__name__}"
     return ""
 
 
-@functools.cache
+@process.once
 def _stop_validating_distributions() -> None:
-    """The first torch.compile does this for the whole process, and traced code reads it."""
+    """Turns off the checks of distributions' arguments, as the first torch.compile does. Traced code reads this."""
     torch.distributions.Distribution.set_default_validate_args(False)
 
 
@@ -96,13 +96,18 @@ def compile(model: Any = None, *, on_miss: str | None = None, passes: Sequence[P
         arguments["passes"] = tuple(check_passes(passes))
     if model is None:
         return functools.partial(compile, on_miss=on_miss, **arguments)
-    if not compat.is_tested() or sys.platform == "win32":
+    if not version.is_tested() or sys.platform == "win32":
         warn_once("version", f"torch {torch.__version__} on {sys.platform} is untested, so plain torch.compile is used")
         return stock_compile()(model, **for_stock_compile(arguments))
     if _is_off(arguments) or (arguments.get("mode") is not None and arguments.get("options") is not None):
         return stock_compile()(model, **for_stock_compile(arguments))
     if reason := _left_to_torch(model, arguments):
         compiled = stock_compile()(model, **for_stock_compile(arguments))
+        if dynamo_if_loaded.is_loaded():
+            from preheat.record.trace import graph_notes
+
+            # A report that begins later needs the figures of this model's graphs too.
+            graph_notes.install()
         name = getattr(model, "__qualname__", type(model).__qualname__)
         events.report(events.make(name, None, Reason.UNSUPPORTED, unstored=reason))
         return compiled
@@ -118,13 +123,13 @@ def compile(model: Any = None, *, on_miss: str | None = None, passes: Sequence[P
         del given["mode"]
     context = Context(given, on_miss)
     # Checking options needs Inductor. Where it is not loaded, the first miss checks them: no entry has bad ones.
-    if given.get("mode", "default") not in _MODES or ("options" in given and compat.loaded("torch._dynamo")):
-        context.region.compiler()
+    if given.get("mode", "default") not in _MODES or ("options" in given and dynamo_if_loaded.is_loaded()):
+        context.compiler_config()
     _stop_validating_distributions()
     jobs.note_caller()
-    recording.start()
+    usage.start()
     if results_file := os.environ.get(jobs.BUILD_VARIABLE):
-        from preheat.runtime import building
+        from preheat.runtime.ahead import build
 
-        building.start(results_file)
+        build.start(results_file)
     return context.wrap(model)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from preheat.replay import compat
+from preheat.compat import dynamo_if_loaded
 
 _OWN = frozenset({"_orig_mod", "dynamo_ctx", "forward", "get_compiler_config"})
 
@@ -25,8 +25,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         # Trainers test with isinstance, and import Dynamo to do so.
-        dynamo = compat.loaded("torch._dynamo")
-        return dynamo.OptimizedModule if dynamo else CompiledModule
+        return dynamo_if_loaded.module_class() or CompiledModule
 
     @property
     def training(self) -> bool:

@@ -9,21 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from preheat.runtime.after_import import after_import
+from preheat import process
+from preheat.compat import patches, stock
+from preheat.compat.imports import after_import
 
 _ON_THE_USERS_BEHALF = ("torch.nn.modules.module", "torch.compiler")
-_stock: Callable[..., Any] | None = None
-_stock_load: Callable[[bytes], Any] | None = None
-_installed = False
-
-
-def stock_compile() -> Callable[..., Any]:
-    """torch's own ``compile``."""
-    return _stock or sys.modules["torch"].compile
-
-
-def stock_load_cache_artifacts() -> Callable[[bytes], Any]:
-    return _stock_load or sys.modules["torch"].compiler.load_cache_artifacts
 
 
 def _is_called_by_torch() -> bool:
@@ -31,66 +21,60 @@ def _is_called_by_torch() -> bool:
     return caller.partition(".")[0] == "torch" and caller not in _ON_THE_USERS_BEHALF
 
 
-def _replace_compile() -> None:
-    global _stock
-    torch: Any = sys.modules["torch"]
-    stock = _stock = torch.compile
-
-    @functools.wraps(stock)
+def _our_compile(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
     def compile(*args: Any, **kwargs: Any) -> Any:
         # torch compiles small things for its own ends, torch.cond for one, and calls itself for the decorator form.
         if _is_called_by_torch():
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)
         from preheat.runtime import api
 
         return api.compile(*args, **kwargs)
 
-    # nn.Module.compile and torch.compiler.compile look this up each time.
-    torch.compile = compile
+    return compile
 
 
-def _replace_saving_and_loading() -> None:
-    global _stock_load
-    compiler: Any = sys.modules["torch"].compiler
-    stock_save = compiler.save_cache_artifacts
-    stock_load = _stock_load = compiler.load_cache_artifacts
-
-    @functools.wraps(stock_save)
+def _our_save(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
     def save_cache_artifacts() -> Any:
         # Inductor's standalone_compile keeps its one graph this way.
         if _is_called_by_torch():
-            return stock_save()
+            return original()
         from preheat.runtime import torch_artifacts
 
-        return torch_artifacts.save(stock_save)
+        return torch_artifacts.save(original)
 
-    @functools.wraps(stock_load)
+    return save_cache_artifacts
+
+
+def _our_load(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
     def load_cache_artifacts(serialized_artifacts: bytes) -> Any:
         if _is_called_by_torch():
-            return stock_load(serialized_artifacts)
+            return original(serialized_artifacts)
         from preheat.runtime import torch_artifacts
 
-        return torch_artifacts.load(serialized_artifacts, stock_load)
+        return torch_artifacts.load(serialized_artifacts, original)
 
-    compiler.save_cache_artifacts, compiler.load_cache_artifacts = save_cache_artifacts, load_cache_artifacts
+    return load_cache_artifacts
 
 
 def _patch_torch() -> None:
-    _replace_compile()
-    _replace_saving_and_loading()
+    # nn.Module.compile and torch.compiler.compile look torch.compile up each time.
+    stock.replace(patches.COMPILE, _our_compile)
+    stock.replace(patches.SAVE_ARTIFACTS, _our_save)
+    stock.replace(patches.LOAD_ARTIFACTS, _our_load)
     # With the program's other imports, so that a first request does not wait for it. compile() reports any failure.
     with contextlib.suppress(ImportError, AttributeError):
-        if importlib.import_module("preheat.replay.compat").is_tested():
+        if importlib.import_module("preheat.compat.version").is_tested():
             importlib.import_module("preheat.runtime.api")
             importlib.import_module("preheat.runtime.wrap")
 
 
+@process.once
 def install() -> None:
     """Make ``torch.compile`` and ``nn.Module.compile`` use preheat from now on. Calling it again does nothing."""
-    global _installed
-    if not _installed:
-        _installed = True
-        after_import("torch", _patch_torch)
+    after_import("torch", _patch_torch)
 
 
 def load_ipython_extension(shell: object) -> None:

@@ -5,37 +5,38 @@ What is saved is a Mega-Cache file that plain torch loads, with a bundle inside 
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from preheat import settings
-from preheat.bundle import container, megacache
+from preheat import process, settings
+from preheat.bundle import container, exporter, importer, megacache
 from preheat.bundle.errors import BundleError
 from preheat.bundle.megacache import MegaCache
 from preheat.bundle.schema import Keys
+from preheat.compat import dynamo_if_loaded, patches
 from preheat.errors import PreheatError
 from preheat.notices import warn_once
-from preheat.runtime import exporting, importing
-
-_TORCH_KINDS = ("inductor", "autotune", "aot_autograd", "pgo", "precompile")
-
-# torch saves only what it has used, and beside direct hits it uses nothing.
-loaded = MegaCache()
+from preheat.process import State
 
 
-@functools.cache
-def _info_class() -> Any:
-    """torch fills these properties in as Dynamo and Inductor are imported, which on a warm start they are not."""
-    info: Any = sys.modules["torch.compiler"].CacheInfo
-    for kind in _TORCH_KINDS:
-        setattr(info, f"{kind}_artifacts", property(lambda self, kind=kind: self.artifacts[kind]))  # type: ignore[misc]
-    return info
+class _Loaded(State):
+    """torch's artifacts that this process has loaded. torch saves only those that it used, and a hit uses none."""
+
+    def __init__(self) -> None:
+        self.cache = MegaCache()
+
+
+@process.once
+def _add_artifact_lists() -> None:
+    """Adds the properties that torch would as it imports Dynamo and Inductor, which on a warm start it does not."""
+    for kind, patch in patches.ARTIFACT_LISTS.items():
+        patch.install(property(lambda self, kind=kind: self.artifacts[kind]))  # type: ignore[misc]
 
 
 def _info(torch_keys: Mapping[str, list[str]], own_keys: Mapping[str, list[str]]) -> Any:
-    info = _info_class()()
+    _add_artifact_lists()
+    info = sys.modules["torch.compiler"].CacheInfo()
     info.artifacts.update(torch_keys)
     info.artifacts.update({f"preheat.{kind}": keys for kind, keys in own_keys.items()})
     return info
@@ -46,16 +47,16 @@ def save(stock: Callable[[], Any]) -> Any:
         return stock()
     cache = MegaCache()
     own_keys: Keys = {}
-    cache.update(loaded)
+    cache.update(_Loaded.get().cache)
     # Without Dynamo torch has compiled nothing, and asking would import it.
-    if "torch._dynamo" in sys.modules and (saved := stock()) is not None:
+    if dynamo_if_loaded.is_loaded() and (saved := stock()) is not None:
         try:
             cache.update(megacache.decode(saved[0]))
         except BundleError as error:
             warn_once("artifacts", f"save_cache_artifacts() holds torch's artifacts alone: {error}")
             return saved
     try:
-        data, own_keys = exporting.to_bytes()
+        data, own_keys = exporter.to_bytes()
         cache.bundle = data if own_keys else b""
     except (OSError, PreheatError) as error:
         warn_once("artifacts", f"save_cache_artifacts() holds torch's artifacts alone: {error}")
@@ -65,7 +66,7 @@ def save(stock: Callable[[], Any]) -> Any:
 
 
 def load(data: bytes, stock: Callable[[bytes], Any]) -> Any:
-    """As torch's, it gives None for bytes that cannot be used."""
+    """Loads torch's artifacts and preheat's. Like torch's function, it returns None for bytes that cannot be used."""
     if settings.current().disable:
         return stock(data)
     own_keys, torch_keys = {}, {}
@@ -77,13 +78,13 @@ def load(data: bytes, stock: Callable[[bytes], Any]) -> Any:
         return None
     if cache.bundle:
         try:
-            own_keys = importing.load(cache.bundle)
+            own_keys = importer.load(cache.bundle)
         except (OSError, PreheatError) as error:
             warn_once("artifacts", f"load_cache_artifacts() loaded none of preheat's artifacts: {error}")
     elif only_signed:
         warn_once("artifacts", "load_cache_artifacts() loaded nothing: it is not signed, and trusted_keys is set")
     # No signature covers torch's part.
     if cache.artifacts and not only_signed and (info := stock(megacache.encode(MegaCache(cache.artifacts)))):
-        loaded.update(cache)
+        _Loaded.get().cache.update(cache)
         torch_keys = info.artifacts
     return _info(torch_keys, own_keys) if torch_keys or own_keys else None

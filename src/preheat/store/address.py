@@ -60,10 +60,10 @@ def open_store(
         raise StoreError(f"expected a folder, or a URL of {', '.join(REDIS_SCHEMES + CLOUD_SCHEMES)}")
     try:
         if scheme in REDIS_SCHEMES:
-            from preheat.store.redis import RedisStore
+            from preheat.store.servers.redis import RedisStore
 
             return RedisStore(address, timeout, readonly)
-        from preheat.store.cloud import CloudStore
+        from preheat.store.servers.cloud import CloudStore
     except ImportError:
         extra = "redis" if scheme in REDIS_SCHEMES else "cloud"
         raise StoreError(f"its client is not installed: pip install 'preheat[{extra}]'") from None

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
+from preheat import process
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.records import R, Record
 from preheat.errors import Damaged, Gone, NewerFormat, NewerRules, RemoteFault, StoreError, Untrusted
-from preheat.store import activity
 from preheat.store.base import Store, touch
 from preheat.store.memory import Overlay
 from preheat.store.objects import (
-    BLOBS,
-    MAX_BLOB_BYTES,
     Parcel,
     blob_key,
     digest_in,
@@ -31,13 +29,13 @@ if TYPE_CHECKING:
     from preheat.store.remote import Remote
     from preheat.store.tiers import Tiers
 
-__all__ = ["BLOBS", "MAX_BLOB_BYTES", "Cache", "Listing", "blob_key", "digest_in", "open_blob", "open_record"]
-
 
 @dataclass
 class Listing(Generic[R]):
     records: dict[str, R] = field(default_factory=dict)
     faults: list[StoreError] = field(default_factory=list)
+    # Every key that was listed, usable or not.
+    keys: Sequence[str] = ()
 
 
 class Cache:
@@ -73,8 +71,8 @@ class Cache:
 
     def find(self, kind: type[R], lookup: str) -> Listing[R]:
         """The whole, trusted, usable records under one lookup key. Damaged ones are removed, and so are met once."""
-        found: Listing[R] = Listing()
-        for key in self.store.list(f"{kind.kind}/{lookup}"):
+        found: Listing[R] = Listing(keys=self.store.list(f"{kind.kind}/{lookup}"))
+        for key in found.keys:
             try:
                 if (stored := self.store.get(key)) is None:
                     continue
@@ -99,9 +97,12 @@ class Cache:
             self._trusted.add(key)
         return key in self._trusted
 
-    def fetch(self, kind: type[Record], lookup: str) -> bool:
-        """Ask the remote store for more records under a lookup key. True if ``find`` now has something new to say."""
-        return self._tiers is not None and self._tiers.fetch(f"{kind.kind}/{lookup}")
+    def fetch(self, kind: type[Record], lookup: str, seen: Sequence[str] | None = None) -> bool:
+        """Asks the remote store for more records under a lookup key. Returns True if ``find`` now has news.
+
+        ``seen`` are the keys of the caller's last listing. What another thread has fetched since is news too.
+        """
+        return self._tiers is not None and self._tiers.fetch(f"{kind.kind}/{lookup}", seen)
 
     @property
     def outage(self) -> RemoteFault | None:
@@ -143,7 +144,7 @@ class Cache:
             parcel.write(self.store, present=held)
         else:
             self._tiers.keep(parcel)
-        activity.note(parcel.key)
+        process.note_use(parcel.key)
         self._written()
         return parcel.key
 
@@ -153,7 +154,7 @@ class Cache:
         if not isinstance(self.store, Overlay):
             self.store = Overlay(self.local, self.readonly)
         parcel.write(self.store.memory)
-        activity.note(parcel.key)
+        process.note_use(parcel.key)
         return parcel.key
 
     def _parcel(
@@ -179,3 +180,16 @@ class Cache:
         # On a read-only disk the damage stays, and costs the same miss next time.
         with contextlib.suppress(OSError, StoreError):
             self.store.delete(key)
+
+
+class CacheView(Cache):
+    """Another cache, with some of its methods overridden. All state stays in that cache."""
+
+    def __init__(self, inner: Cache) -> None:
+        self.inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def hold(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes]) -> str:
+        return self.inner.hold(lookup, record, blobs)

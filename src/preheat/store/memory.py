@@ -55,7 +55,8 @@ class Overlay:
             self.local.delete(key)
 
     def list(self, group: str) -> list[str]:
-        return sorted({*self.local.list(group), *self.memory.list(group)})
+        # Memory first: another thread may be moving a record from there to the local store.
+        return sorted({*self.memory.list(group), *self.local.list(group)})
 
     def scan(self, kind: str = "") -> Iterator[Item]:
         return iter({item.key: item for tier in (self.local, self.memory) for item in tier.scan(kind)}.values())

@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from preheat import counters
-from preheat.counters import Cause
+from preheat.counters import Cause, Counters
 from preheat.errors import Damaged, PreheatError, RemoteFault
+from preheat.process import SharedState
 from preheat.store import deadline
 from preheat.store.base import Store, touch
 from preheat.store.uploads import Uploads
@@ -23,7 +23,6 @@ T = TypeVar("T")
 FIRST_REST_SECONDS = 60.0
 LONGEST_REST_SECONDS = 600.0
 _MAX_LIES = 3
-_connecting = threading.RLock()
 # These say that the server is out of order. The others may be about one kind of request, such as writing.
 _OUTAGES = (Cause.REFUSED, Cause.TIMEOUT, Cause.LYING)
 
@@ -89,16 +88,16 @@ class Remote:
         self._inherited: list[Store | None] = []
         self._on_fault = on_fault
         self._lost_to_lies = 0.0
-        _remotes.add(self)
+        _Connections.get().remotes.add(self)
 
     def store(self) -> Store:
-        """A fork waits while the client is made: the child would find the locks of its imports held for ever."""
+        """Returns the client, which is made at first use."""
         if self._store is None:
             if (fault := self.reading.fault) is not None:
                 raise RemoteFault(fault.cause, str(fault))
             try:
-                with _connecting:
-                    self._store = self._connect()
+                with _Connections.get().lock:
+                    self._store = self._connect() if self._store is None else self._store
             except Exception as error:
                 raise self._failed(as_fault(error, self.timeout), None) from None
         return self._store
@@ -115,7 +114,7 @@ class Remote:
         return not self.readonly and not any(rest.fault for rest in (self.reading, self.writing, self.leasing))
 
     def report(self, fault: RemoteFault) -> None:
-        counters.process.add_remote(failure=fault.cause)
+        Counters.get().add_remote(failure=fault.cause)
         self._on_fault(fault)
 
     def begin(self) -> float:
@@ -170,14 +169,20 @@ class Remote:
         self.uploads = Uploads(self)
 
 
-_remotes: weakref.WeakSet[Remote] = weakref.WeakSet()
+class _Connections(SharedState):
+    """A fork waits while a client is made: the child would find the locks of its imports held for ever."""
 
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.remotes: weakref.WeakSet[Remote] = weakref.WeakSet()
 
-def _after_fork() -> None:
-    _connecting._at_fork_reinit()  # type: ignore[attr-defined]
-    for remote in _remotes:
-        remote._start_afresh()
+    def before_fork(self) -> None:
+        self.lock.acquire()
 
+    def after_fork_in_parent(self) -> None:
+        self.lock.release()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_connecting.acquire, after_in_parent=_connecting.release, after_in_child=_after_fork)
+    def after_fork(self) -> None:
+        self.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        for remote in self.remotes:
+            remote._start_afresh()

@@ -12,8 +12,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from preheat import counters
-from preheat.counters import Cause
+from preheat.counters import Cause, Counters
 from preheat.entry.records import Entry, Graph, Quarantine, Record, Tuning
 from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, StoreError
 from preheat.store.base import Item, Store, is_key
@@ -68,8 +67,9 @@ class Tiers(Overlay):
             if key in offer.blobs:
                 # Only this blob: several offers may share it, and the one that is used will be kept.
                 self._download(name, [key] if key in offer.previews else sorted(offer.blobs))
-                return self.at_hand.get(key)
-        return None
+                break
+        # Even with no offer: another thread may have just kept the record.
+        return self.at_hand.get(key)
 
     def list(self, group: str) -> list[str]:
         for name, offer in self._offers.copy().items():
@@ -106,18 +106,18 @@ class Tiers(Overlay):
                 self._accept(key)
         if key in self._uncounted:
             self._uncounted.discard(key)
-            counters.process.add_remote(hits=1)
+            Counters.get().add_remote(hits=1)
 
-    def fetch(self, *groups: str) -> bool:
+    def fetch(self, group: str, seen: Sequence[str] | None = None) -> bool:
         try:
-            return self._fetch(groups)
+            return self._fetch([group], seen)
         except RemoteFault:
             return False
 
     def _is_trusted(self, key: str) -> bool:
         return self._verifier is None or self._verifier.trusts(self.at_hand, key)
 
-    def _fetch(self, groups: Sequence[str]) -> bool:
+    def _fetch(self, groups: Sequence[str], seen: Sequence[str] | None = None) -> bool:
         started = self._remote.begin()
         listings = self._remote.read([functools.partial(_list, group) for group in groups], started)
         known = {key for group in groups for key in self.at_hand.list(group)}
@@ -125,17 +125,25 @@ class Tiers(Overlay):
         # A record that is here without a trusted signature may have one there.
         wanted = [key for key in listed if key not in known or not self._is_trusted(key)]
         parcels = self._remote.read([functools.partial(self._read_record, key) for key in wanted], started)
-        news = False
+        news = seen is not None and not known.issubset(seen)
         for parcel in filter(None, parcels):
-            parcel.write(self.memory)
-            trusted = self._is_trusted(parcel.key)
-            news = news or trusted or parcel.key not in known
-            if trusted:
-                with contextlib.suppress(NewerFormat, Gone):
-                    offer = self._offers[parcel.key] = Offer.of(parcel.key, parcel.data)
-                    if not offer.blobs:
-                        self._accept(parcel.key)
+            news = self._offer(parcel) or parcel.key not in known or news
         return news
+
+    def _offer(self, parcel: Parcel) -> bool:
+        """Makes a fetched record visible, and returns whether it is trusted."""
+        for name, signature in parcel.signatures.items():
+            self.memory.put(name, signature)
+        offer = None
+        if is_trusted := self._is_trusted(parcel.key):
+            with contextlib.suppress(NewerFormat):
+                offer = self._offers[parcel.key] = Offer.of(parcel.key, parcel.data)
+        # The record last: another thread that lists it must find the way to its blobs.
+        self.memory.put(parcel.key, parcel.data)
+        if offer is not None and not offer.blobs:
+            with contextlib.suppress(Gone):
+                self._accept(parcel.key)
+        return is_trusted
 
     def _read_record(self, key: str, store: Store) -> Parcel | None:
         if (data := store.get(key)) is None:
@@ -199,12 +207,11 @@ class Tiers(Overlay):
             return
         self._fetch_companions(key, offer)
         blobs = self._download(key, sorted(offer.blobs))
-        signatures = {name: self.memory.get(name) or b"" for name in signature_keys(self.memory, key)}
+        signatures = {name: data for name in signature_keys(self.memory, key) if (data := self.memory.get(name))}
         # A local store that cannot be written is reported when something is compiled. This hit loses nothing by it.
         with contextlib.suppress(OSError, StoreError):
             self.keep(Parcel(key, offer.data, blobs, signatures))
-        self._offers.pop(key, None)
-        if offer.companions:
+        if self._offers.pop(key, None) and offer.companions:
             self._uncounted.add(key)
             self._remote.mark_used(key)
         self._written()

@@ -9,8 +9,7 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from preheat import counters
-from preheat.counters import Cause
+from preheat.counters import Cause, Counters
 from preheat.errors import PreheatWarning, RemoteFault
 from preheat.store import deadline
 from preheat.store.base import Store
@@ -128,7 +127,7 @@ class Uploads:
         self._put_all({job.key: job.data})
         if hasattr(remote.store(), "touch"):
             remote.request([job.secure], remote.writing)
-        counters.process.add_remote(uploads=1)
+        Counters.get().add_remote(uploads=1)
 
     def _put_all(self, objects: Mapping[str, bytes]) -> None:
         jobs = [functools.partial(_put, key, data) for key, data in objects.items()]

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
+from preheat.compat import dynamo_if_loaded
 from preheat.counters import Outcome
-from preheat.runtime.events import listeners
+from preheat.host.events import subscribe
 from preheat.store import journal
 
 _AFTER_A_TRACE = (Outcome.GRAPH_HIT, Outcome.COMPILE)
-
-
-def _graphs_traced() -> int:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))
 
 
 @contextlib.contextmanager
@@ -27,16 +22,16 @@ def assert_no_compiles(*, allow_graph_hits: bool = False) -> Iterator[None]:
     """
     __tracebackhide__ = True
     events: list[journal.Event] = []
-    before = _graphs_traced()
-    listeners.append(watcher := lambda event: events.append(event))
+    before = dynamo_if_loaded.graphs_traced()
+    unsubscribe = subscribe(events.append)
     try:
         yield
     finally:
-        listeners.remove(watcher)
+        unsubscribe()
     allowed = (Outcome.GRAPH_HIT, Outcome.TRACED) if allow_graph_hits else ()
     # An event with no outcome only says that a model was handed to torch.compile; any compile is counted below.
     found = [journal.describe(it) for it in events if it.reason and it.outcome and it.outcome not in allowed]
-    unexplained = _graphs_traced() - before - sum(event.outcome in _AFTER_A_TRACE for event in events)
+    unexplained = dynamo_if_loaded.graphs_traced() - before - sum(event.outcome in _AFTER_A_TRACE for event in events)
     if unexplained > 0 and not found:
         found = [f"Dynamo compiled {unexplained} graph{'s' * (unexplained > 1)} outside the store"]
         found += [journal.describe(event) for event in events if event.outcome is None]

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 from unittest import mock
 
-from preheat import counters, notices, settings
-from preheat.bundle import recorders, registry
-from preheat.bundle.megacache import MegaCache
+from preheat import counters, process, settings
+from preheat.bundle import registry, usage
 from preheat.counters import Stats
 from preheat.errors import PreheatError
-from preheat.runtime import recording, stores, torch_artifacts
-from preheat.testing import compat
+from preheat.host import stores
+from preheat.testing import torch_caches
 from preheat.testing.tier import Counts, Tier
 
 T = TypeVar("T")
@@ -54,21 +52,19 @@ def _settings(chosen: Mapping[str, object]) -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory(prefix="preheat-sandbox-") as folder,
         # The folder takes the journal, and the store of any child process.
-        _variables({settings.variable("dir"): folder, **compat.folder_variables()}),
-        mock.patch.multiple(settings, _configured={}, _current=None, _from_project=dict),
+        _variables({settings.variable("dir"): folder, **torch_caches.folder_variables()}),
     ):
+        settings.Choices.get().reads_project_file = False
         settings.configure(**chosen)
         yield
 
 
 def _forget() -> None:
-    """Saves what is pending to the store that it was meant for, and drops what this process knows."""
+    """Saves what is pending to the store that it was meant for, and drops torch's compiled code."""
     try:
-        stores.flush()
+        process.flush()
     finally:
-        compat.forget_compiles()
-        if profiling := sys.modules.get("preheat.runtime.profiling"):
-            profiling.forget()
+        torch_caches.forget_compiles()
 
 
 class Sandbox:
@@ -90,9 +86,8 @@ class Sandbox:
         self._entered: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Self:
-        recording.start()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(registry.added))
+            stack.enter_context(mock.patch.dict(registry.UserKinds.get().by_name))
             stack.enter_context(self._machine(self.local, self.torch_local, self._settings))
             self._entered.append(stack.pop_all())
         return self
@@ -103,15 +98,9 @@ class Sandbox:
     @contextlib.contextmanager
     def _machine(self, local: Tier, torch_local: Tier, chosen: Mapping[str, object]) -> Iterator[None]:
         _forget()
-        with (
-            _settings(chosen),
-            mock.patch.object(counters, "process", counters.Tally()),
-            mock.patch.object(notices, "_warned", set()),
-            mock.patch.object(recorders, "active", [recorders.Recorder()]),
-            mock.patch.object(torch_artifacts, "loaded", MegaCache()),
-            compat.caches_replaced(torch_local, self.torch_remote),
-            stores.replaced(local, self.remote if self._has_remote else None),
-        ):
+        with process.new_machine(), _settings(chosen), torch_caches.caches_replaced(torch_local, self.torch_remote):
+            stores.replace_tiers(local, self.remote if self._has_remote else None)
+            usage.start()
             try:
                 yield
             finally:
@@ -129,11 +118,11 @@ class Sandbox:
             raise PreheatError("on_new_machine() must be called inside the sandbox's `with` block")
         local = Tier("local") if local is None else local
         with (
-            self._machine(local, Tier("torch_local"), {**settings._configured, **changes}),
-            contextlib.nullcontext() if compiler else compat.no_compiler(),
+            self._machine(local, Tier("torch_local"), {**settings.Choices.get().configured, **changes}),
+            contextlib.nullcontext() if compiler else torch_caches.no_compiler(),
         ):
             value = function()
-            stores.flush()
+            process.flush()
             return MachineRun(value, counters.stats(), local)
 
     def _tiers(self) -> tuple[Tier, ...]:

@@ -14,11 +14,11 @@ from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.base import VariableTracker
 
+from preheat.compat import dynamo
 from preheat.errors import NotReplayable
-from preheat.record import compat
 from preheat.record.account.calls import CallWatcher, OnReturn
 from preheat.record.account.containers import function_behind, method_name, program_frame
-from preheat.replay.fingerprint import NATIVE_CALLABLES
+from preheat.replay.identity.fingerprint import NATIVE_CALLABLES
 
 # A smaller number is the hash of a number.
 _LEAST_ADDRESS = 2**20
@@ -80,7 +80,7 @@ class Addresses:
             return
         step = tracer.instructions[tracer.instruction_pointer]
         is_harmless = step.opname == "COMPARE_OP" and step.argval in ("==", "!=")
-        if step.opname.startswith(_COMPUTING_STEPS) and not (is_harmless or compat.binary_operator(step) == "[]"):
+        if step.opname.startswith(_COMPUTING_STEPS) and not (is_harmless or dynamo.binary_operator(step) == "[]"):
             operands = tracer.stack[-1 if step.opname.startswith(("UNARY", "CONVERT", "FORMAT_S")) else -2 :]
             self._is_misused |= self._holds_address(tracer, operands)
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):

@@ -28,18 +28,18 @@ from preheat.record.account.calls import QUESTIONS, RealCall, function_of
 from preheat.record.account.census import NOT_CONSTANT, Census
 from preheat.record.account.sightings import FoldedCall, is_about_tensor
 from preheat.record.account.trackers import Depth
-from preheat.record.backend import Built
-from preheat.record.guards import Translator
-from preheat.record.paths import as_source, escaped, is_process_group
-from preheat.replay.fingerprint import literal, name_of
-from preheat.replay.origins import home_of, is_compiler, is_fixed, is_query, is_traced_state
+from preheat.record.graph.builder import BuiltGraph
+from preheat.record.guards.paths import as_source, escaped, is_process_group
+from preheat.record.guards.translator import Translator
+from preheat.replay.identity.fingerprint import literal, name_of
+from preheat.replay.identity.origins import home_of, is_compiler, is_fixed, is_query, is_traced_state
 
 _FIELD = re.compile(r"\{\w*[.\[][^{}]*\}")
 _PURE_MODULES = re.compile(r"(builtins|_?operator|_?struct|math|typing|itertools|_?functools|torch|optree)\b")
 
 
 class Answers:
-    def __init__(self, guards: Translator, census: Census, graphs: Sequence[Built], walked: set[int]) -> None:
+    def __init__(self, guards: Translator, census: Census, graphs: Sequence[BuiltGraph], walked: set[int]) -> None:
         self.guards = guards
         self.table = guards.table
         self.census = census
@@ -87,7 +87,7 @@ class Answers:
         for path in self._located(value):
             self.guards.note_identity(path)
             fingerprint = self.guards.fact(path, Probe.OPAQUE)
-            self.walked.update(map(id, self.guards.prints.walked.get(fingerprint, ())))
+            self.walked.update(map(id, self.guards.fingerprints.walked.get(fingerprint, ())))
 
     def _walk(self, call: RealCall) -> None:
         if all(code in self.walked for code in call.frames) and call.is_in_graph:

@@ -18,7 +18,7 @@ from types import FrameType
 from typing import Any
 
 from preheat.errors import NotReplayable
-from preheat.replay.origins import is_fixed, is_standard
+from preheat.replay.identity.origins import is_fixed, is_standard
 
 OnReturn = Callable[[Any], None]
 # Is given a call's arguments in order, and may return a function that wants the result.

@@ -14,16 +14,16 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 from torch._guards import ChainedSource
 
+from preheat.compat import dynamo
 from preheat.errors import NotReplayable
-from preheat.record import compat
 from preheat.record.account import routes, trackers
 from preheat.record.account.routes import Step
 from preheat.record.account.sightings import Sightings
 from preheat.record.account.trackers import Depth
-from preheat.record.paths import PathTable, escaped, importable_source
-from preheat.replay.fingerprint import NATIVE_CALLABLES, Fingerprinter, by_name, literal, name_of, nested_code
-from preheat.replay.origins import home_of, is_compiler, is_fixed
-from preheat.replay.outline import SEQUENCES, Outliner
+from preheat.record.guards.paths import PathTable, escaped, importable_source
+from preheat.replay.identity.fingerprint import NATIVE_CALLABLES, Fingerprinter, by_name, literal, name_of, nested_code
+from preheat.replay.identity.origins import home_of, is_compiler, is_fixed
+from preheat.replay.identity.outline import SEQUENCES, Outliner
 
 # Sources of values that the trace itself made.
 _MADE = (
@@ -53,7 +53,7 @@ def _root(source: Any) -> Any:
 
 def _has_parts_without_source(tracker: Any) -> bool:
     items = vars(tracker).get("items")
-    parts = [key.vt for key in items] if issubclass(type(tracker), compat.SetTracker) and items else items
+    parts = [key.vt for key in items] if issubclass(type(tracker), dynamo.SetTracker) and items else items
     return type(parts) in (list, tuple) and any(vars(part).get("source") is None for part in parts)
 
 

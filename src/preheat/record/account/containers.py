@@ -17,7 +17,7 @@ from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.hashable import HashableTracker
 
-from preheat.record import compat
+from preheat.compat import dynamo
 
 # Methods of a dict's tracker that look at the one key in their variable ``key``.
 _LOOKUPS = frozenset(
@@ -122,7 +122,7 @@ class ContainerUses:
         if step.opname in ("CALL", "CALL_KW") and id(tracer) in self._calls:
             is_blind = _is_blind_call(*self._calls[id(tracer)])
         else:
-            is_blind = step.opname.startswith(_BLIND_STEPS) or compat.binary_operator(step) in _SET_OPERATORS
+            is_blind = step.opname.startswith(_BLIND_STEPS) or dynamo.binary_operator(step) in _SET_OPERATORS
         if not is_blind:
             self.sets_in_order[id(tracker)] = tracker
 

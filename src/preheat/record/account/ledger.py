@@ -18,11 +18,11 @@ from preheat.record.account import answers, orders, trackers
 from preheat.record.account.census import Census, Seen
 from preheat.record.account.sightings import Sightings
 from preheat.record.account.trackers import Depth
-from preheat.record.backend import Built
-from preheat.record.guards import Translator
-from preheat.record.paths import escaped, is_process_group
+from preheat.record.graph.builder import BuiltGraph
+from preheat.record.guards.paths import escaped, is_process_group
+from preheat.record.guards.translator import Translator
 from preheat.replay import frames
-from preheat.replay.fingerprint import (
+from preheat.replay.identity.fingerprint import (
     BUILTINS,
     NATIVE_CALLABLES,
     by_name,
@@ -32,8 +32,8 @@ from preheat.replay.fingerprint import (
     without_dynamo_patch,
     wrapped_functions,
 )
-from preheat.replay.origins import home_of, is_fixed
-from preheat.replay.outline import HOOK_TABLES, MODULE_TABLES, attributes, name_code
+from preheat.replay.identity.origins import home_of, is_fixed
+from preheat.replay.identity.outline import HOOK_TABLES, MODULE_TABLES, attributes, name_code
 
 _NO_IDENTITY = (tuple, frozenset, str, bytes, slice, types.MethodType, types.MappingProxyType, *NATIVE_CALLABLES)
 _UNIQUE_OR_LOCATED = (
@@ -48,7 +48,7 @@ def account(
     guards: Translator,
     sightings: Sightings,
     traced: Sequence[types.CodeType],
-    graphs: Sequence[Built],
+    graphs: Sequence[BuiltGraph],
     walked: set[int],
 ) -> None:
     """Adds the facts, or raises NotReplayable. ``walked`` holds the ids of untraced code that the settings cover."""

@@ -16,10 +16,10 @@ from preheat.entry.guards import Probe
 from preheat.errors import NotReplayable
 from preheat.record.account.census import NOT_CONSTANT, Census
 from preheat.record.account.containers import DictUse
-from preheat.record.guards import Translator
-from preheat.record.paths import as_source, escaped
-from preheat.replay import helpers
-from preheat.replay.fingerprint import literal
+from preheat.record.guards.paths import as_source, escaped
+from preheat.record.guards.translator import Translator
+from preheat.replay.guards import helpers
+from preheat.replay.identity.fingerprint import literal
 
 # A set of strings comes in another order in each process. One entry for each order is bearable up to this size.
 _MOST_MEMBERS_IN_ANY_ORDER = 3

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 
 from preheat.errors import NotReplayable
-from preheat.record.paths import PathTable, as_source, escaped
-from preheat.replay.fingerprint import by_name, cells, literal
-from preheat.replay.origins import home_of, is_compiler, is_fixed
-from preheat.replay.outline import SEQUENCES, attributes, typing_parts
+from preheat.record.guards.paths import PathTable, as_source, escaped
+from preheat.replay.identity.fingerprint import by_name, cells, literal
+from preheat.replay.identity.origins import home_of, is_compiler, is_fixed
+from preheat.replay.identity.outline import SEQUENCES, attributes, typing_parts
 
 _MAX_DEPTH = 10
 _MAX_OBJECTS = 50_000

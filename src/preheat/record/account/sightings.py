@@ -14,24 +14,23 @@ import torch
 from torch._dynamo import utils, variables
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import builder, functions, invoke_subgraph, object_protocol
+from torch._dynamo.variables import builder, functions, object_protocol
 from torch._dynamo.variables.base import VariableTracker, VariableTrackerMeta
 
+from preheat.compat import dynamo, patches
+from preheat.compat.evaluator import Frame
 from preheat.errors import NotReplayable
-from preheat.record import compat
 from preheat.record.account import containers
 from preheat.record.account.addresses import Addresses
 from preheat.record.account.calls import CallWatcher, OnReturn
 from preheat.record.account.containers import ContainerUses
 from preheat.record.containment import Containment
-from preheat.replay.compat import Frame
-from preheat.replay.fingerprint import literal
-from preheat.replay.origins import home_of, is_fixed
-from preheat.replay.torch_loader import replaced
+from preheat.replay.identity.fingerprint import literal
+from preheat.replay.identity.origins import home_of, is_fixed
 
 # The built-ins that can show more of an object than Dynamo wraps.
 _REVEALING_BUILTINS = (str, repr, format, ascii, dir, isinstance, issubclass)
-_FOLDING_TRACKERS = (compat.BuiltinTracker, variables.SkipFunctionVariable, variables.TorchInGraphFunctionVariable)
+_FOLDING_TRACKERS = (dynamo.BuiltinTracker, variables.SkipFunctionVariable, variables.TorchInGraphFunctionVariable)
 
 
 @dataclass
@@ -105,7 +104,7 @@ class Sightings:
         if issubclass(kind, variables.LazyVariableTracker):
             return {}
         hooks: dict[str, Callable[..., OnReturn | None]]
-        hooks = dict.fromkeys((compat.GET_ATTRIBUTE, "call_obj_hasattr", "call_method"), self._asking)
+        hooks = dict.fromkeys((dynamo.GET_ATTRIBUTE, "call_obj_hasattr", "call_method"), self._asking)
         if issubclass(kind, variables.UserDefinedObjectVariable):
             hooks |= dict.fromkeys(("as_python_constant", "guard_as_python_constant"), self._unwrapping)
         if issubclass(kind, _FOLDING_TRACKERS):
@@ -197,7 +196,7 @@ class Sightings:
         function = containers.function_behind(callee)
         if function is id:
             return self.addresses.note_result
-        if isinstance(callee, compat.BuiltinTracker) and not any(function is each for each in _REVEALING_BUILTINS):
+        if isinstance(callee, dynamo.BuiltinTracker) and not any(function is each for each in _REVEALING_BUILTINS):
             return None
         call = FoldedCall(function, list(args), dict(kwargs))
         self.folded.append(call)
@@ -280,13 +279,13 @@ def watching(frame: Frame, containment: Containment, on_attempt: Callable[[Sight
         return containers.watched_items(on_read)
 
     with (
-        replaced(InstructionTranslator, "__init__", creating),
-        compat.overridden(InstructionTranslator, "run", running),
-        replaced(OutputGraph, "call_user_compiler", calling_back_end),
+        patches.CREATE_TRACER.replaced(creating),
+        patches.RUN_TRACER.replaced(running),
+        patches.CALL_BACK_END.replaced(calling_back_end),
         # To reuse a nested compile region, Dynamo compares a later block's objects without wrapping or guarding them.
-        replaced(invoke_subgraph, "has_reuse_entries", lambda *args, **kwargs: False),
-        replaced(functions, "invoke_and_store_as_constant", taking),
-        compat.overridden(variables.ConstDictVariable, "items", reading(ContainerUses.dict_read)),
-        compat.overridden(compat.SetTracker, "items", reading(ContainerUses.set_read)),
+        patches.CAN_REUSE_REGION.replaced(lambda *args, **kwargs: False),
+        patches.TAKE_AS_CONSTANT.replaced(taking),
+        patches.DICT_ITEMS.replaced(reading(ContainerUses.dict_read)),
+        patches.SET_ITEMS.replaced(reading(ContainerUses.set_read)),
     ):
         yield

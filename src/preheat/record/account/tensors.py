@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 import torch
 
 from preheat.entry.guards import Probe
-from preheat.record.backend import Built
-from preheat.record.guards import Translator
-from preheat.replay import helpers
+from preheat.record.graph.builder import BuiltGraph
+from preheat.record.guards.translator import Translator
+from preheat.replay.guards import helpers
 
 _TRAITS = {
     "storage_offset": "{0}.storage_offset()",
@@ -36,7 +36,7 @@ _GUARDED = re.compile(
 )
 
 
-def write(guards: Translator, questions: Collection[str], names: Collection[str], graphs: Sequence[Built]) -> None:
+def write(guards: Translator, questions: Collection[str], names: Collection[str], graphs: Sequence[BuiltGraph]) -> None:
     asked = {name for name in questions if not _GUARDED.fullmatch(name)}
     if "backward" in asked:
         asked = asked - {"backward"} | {"grad_fn", "is_leaf"}

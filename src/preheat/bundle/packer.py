@@ -1,0 +1,118 @@
+"""Writes a bundle. Blobs are compressed in the store, and an earlier bundle's members in it, so both are copied."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from preheat.bundle import container
+from preheat.bundle.container import Seal, Writer, short
+from preheat.bundle.errors import BundleError
+from preheat.bundle.schema import Outline
+from preheat.bundle.selection import Selection
+from preheat.bundle.unpacker import MAX_RECORD_BYTES, Checked, matches_digest
+from preheat.entry.digest import of_content
+from preheat.store.base import Store, is_key
+from preheat.store.objects import blob_key, digest_in
+from preheat.store.signing import Signer, is_signature, needs_signature, signature_keys
+
+
+class Packing:
+    """The members of a bundle to be. A blob is read when it is written, so memory holds one at a time."""
+
+    def __init__(self, earlier: Checked | None = None) -> None:
+        self.records: dict[str, Outline] = {}
+        self.left_out: dict[str, str] = {}
+        self._frames: dict[str, Callable[[], bytes]] = {}
+        if earlier is not None:
+            self.records.update(earlier.records)
+            self._frames.update({key: functools.partial(earlier.reader.frame, key) for key in earlier.reader.members})
+
+    def add(self, selection: Selection) -> None:
+        store = selection.store
+        self.left_out.update(selection.left_out)
+        for key, outline in selection.records.items():
+            if key not in self.records and (problem := self._add_record(store, key, outline)):
+                self.left_out[key] = problem
+                continue
+            for name in signature_keys(store, key) if needs_signature(key) else ():
+                if is_signature(signature := store.get(name) or b""):
+                    self._add_small(name, signature)
+
+    def _add_small(self, key: str, data: bytes) -> None:
+        if key not in self._frames:
+            frame = container.compress(data)
+            self._frames[key] = lambda: frame
+
+    def _add_record(self, store: Store, key: str, outline: Outline) -> str:
+        """Why it cannot be added, if it cannot."""
+        data = store.get(key) or b""
+        if of_content(data) != digest_in(key):
+            return "it was removed meanwhile"
+        if len(data) > MAX_RECORD_BYTES:
+            return f"it is over the limit of {MAX_RECORD_BYTES} bytes for a record"
+        blobs = {}
+        for name in {blob_key(digest) for digest in outline.blobs}.difference(self._frames):
+            if (checksum := _checksum_if_whole(store, name)) is None:
+                return f"blob {digest_in(name)[:12]} is missing or damaged"
+            blobs[name] = functools.partial(_read_again, store, name, checksum)
+        self._frames.update(blobs)
+        self._add_small(key, data)
+        self.records[key] = outline
+        return ""
+
+    def write(self, stream: BinaryIO, signer: Signer | None) -> None:
+        if signer is not None:
+            # With trusted_keys set, a store serves no code without its own signature, wherever it came from.
+            for name, signature in map(signer.sign_record, filter(needs_signature, self.records)):
+                self._frames[name] = functools.partial(container.compress, signature)
+        writer = Writer(stream)
+        for key in sorted(self._frames):
+            writer.add(key, self._frames[key]())
+        writer.finish(None if signer is None else lambda message: Seal(signer.public_key, signer.sign(message)))
+
+
+def _checksum_if_whole(store: Store, key: str) -> bytes | None:
+    frame = store.get(key) if is_key(key) else None
+    with contextlib.suppress(BundleError):
+        if frame is not None and matches_digest(container.chunks(frame, container.stated_size(frame), key), key):
+            return container.checksum(frame)
+    return None
+
+
+def _read_again(store: Store, key: str, checksum: bytes) -> bytes:
+    frame = store.get(key)
+    if frame is None or container.checksum(frame) != checksum:
+        raise BundleError(f"{short(key)} left the store while the bundle was written; try again")
+    return frame
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[BinaryIO]:
+    """Readers see the old file or the whole new one. Writers take turns, so that each adds to the last one's."""
+    folder = os.open(file.parent, os.O_RDONLY | os.O_DIRECTORY)
+    temporary = file.with_name(f".tmp-{os.urandom(8).hex()}")
+    try:
+        # The folder is locked, since the file is replaced, and a lock file would stay behind. NFS refuses this.
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        with temporary.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            temporary.chmod(stat.S_IMODE(file.stat().st_mode))
+        temporary.replace(file)
+    finally:
+        # A child forked in the meantime shares the descriptor, so closing it would not be enough.
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_UN)
+        os.close(folder)
+        with contextlib.suppress(OSError):
+            temporary.unlink()

@@ -1,0 +1,110 @@
+"""What the warm path asks of Dynamo, or tells it. Unless the program has imported it, there is nothing to ask."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Container, Iterator
+from types import CodeType
+from typing import Any
+
+from preheat import process
+from preheat.compat import imports
+
+PACKAGE = "torch._dynamo"
+# Rewritten bytecode calls small functions of this module.
+UTILITIES = "torch._dynamo.utils"
+# Dynamo starts from a function of this module when it is given one of torch's own layers.
+STAND_INS = "torch._dynamo.external_utils"
+EVALUATION = "torch._dynamo.eval_frame"
+MUTATION_GUARD = "torch._dynamo.mutation_guard"
+# How the names begin under which Dynamo keeps compiled graphs in a module's globals.
+GRAPH_PREFIX = "__compiled_fn"
+
+
+def is_loaded() -> bool:
+    return imports.loaded(PACKAGE) is not None
+
+
+def when_loaded(action: Callable[[], None]) -> None:
+    imports.after_import(PACKAGE, action)
+
+
+def load() -> None:
+    importlib.import_module(PACKAGE)
+
+
+def setting(name: str) -> Any:
+    """Returns one of Dynamo's settings, or None if nobody can have changed it."""
+    return getattr(imports.loaded("torch._dynamo.config"), name, None)
+
+
+def stance() -> str:
+    """Returns what ``torch.compiler.set_stance`` has chosen."""
+    chosen = getattr(sys.modules.get(EVALUATION), "_stance", None)
+    return "default" if chosen is None else "forced back end" if chosen.backend is not None else str(chosen.stance)
+
+
+def default_back_end() -> Any:
+    registry = imports.loaded("torch._dynamo.backends.registry")
+    return registry and registry.get_default_backend()
+
+
+def module_class() -> Any:
+    """Returns the class of torch's own compiled modules, or None."""
+    return getattr(imports.loaded(PACKAGE), "OptimizedModule", None)
+
+
+def note_code(code: CodeType) -> None:
+    """Makes ``torch.compiler.reset()`` clear a code object's variants. Dynamo must be loaded."""
+    sys.modules["torch._dynamo.convert_frame"].input_codes.add(code)
+
+
+def note_origin(rewritten: CodeType, code: CodeType) -> None:
+    """Tells Dynamo which code a variant was made from. It asks whenever it compiles that code again."""
+    if (utilities := sys.modules.get(UTILITIES)) is not None and hasattr(utilities, "orig_code_map"):
+        utilities.orig_code_map[rewritten] = code
+
+
+def rewritten_code() -> Container[CodeType]:
+    return getattr(imports.loaded(UTILITIES), "orig_code_map", ())
+
+
+def resumed_code(code: CodeType) -> CodeType | None:
+    """Returns the code that one of Dynamo's resume functions continues, or None for any other code."""
+    resuming = imports.loaded("torch._dynamo.resume_execution")
+    metadata = resuming and resuming.ContinueExecutionCache.generated_code_metadata.get(code)
+    return metadata.code if metadata else None
+
+
+@process.once
+def prepare_optimizers() -> None:
+    """Keeps Dynamo out of parts of the optimizers, as torch.compile does when it is called. Dynamo must be loaded."""
+    distribution = sys.modules["torch"].distributions.Distribution
+    validates = distribution._validate_args
+    sys.modules[EVALUATION].TorchPatcher.patch()
+    distribution.set_default_validate_args(validates)
+
+
+def bytecode_hooks() -> list[Any]:
+    return list(getattr(imports.loaded("torch._dynamo.convert_frame"), "_bytecode_hooks", {}).values())
+
+
+def graphs_traced() -> int:
+    counters = getattr(sys.modules.get(UTILITIES), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def graph_breaks() -> list[Any]:
+    """Returns Dynamo's own list of graph breaks, each with a ``reason`` and a ``user_stack``."""
+    return list(getattr(imports.loaded("torch._dynamo.output_graph"), "graph_break_reasons", ()))
+
+
+def graph_globals() -> Iterator[tuple[dict[str, Any], str]]:
+    """Yields the scope and name of each global in which Dynamo keeps a graph that it has compiled."""
+    utilities = imports.loaded(UTILITIES)
+    for hooks in list(utilities.CleanupManager.instance.values.values()) if utilities else ():
+        for hook in hooks:
+            name, scope = getattr(hook, "name", ""), getattr(hook, "scope", {})
+            if name.startswith(GRAPH_PREFIX) and name in scope:
+                yield scope, name

@@ -1,0 +1,80 @@
+"""The parts of Inductor that loading and graph analysis use. Each function imports what it needs when it is called."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from preheat.compat import evaluator
+
+
+def _imported(name: str) -> Any:
+    with evaluator.frames_unwatched():
+        # Always by the same door: two threads that enter these packages' import cycles elsewhere get half a module.
+        importlib.import_module("torch._dynamo")
+        return importlib.import_module(name)
+
+
+def define_operators() -> None:
+    """Defines the few operators that exist only once Inductor has been imported."""
+    _imported("torch._inductor.compile_fx")
+
+
+def kernel_cache_class() -> Any:
+    return _imported("torch._inductor.codecache").CppPythonBindingsCodeCache
+
+
+def cache_folder() -> Path:
+    return Path(_imported("torch._inductor.runtime.cache_dir_utils").cache_dir())
+
+
+def autotuners() -> list[Any]:
+    """Returns the Triton autotuners of all the modules that Inductor has loaded."""
+    modules = _imported("torch._inductor.codecache").PyCodeCache.modules
+    return [it for module in modules for it in vars(module).values() if hasattr(type(it), "autotune_to_one_config")]
+
+
+def compile_lock() -> contextlib.AbstractContextManager[Any]:
+    lock: contextlib.AbstractContextManager[Any] = _imported("torch._dynamo.convert_frame").compile_lock
+    return lock
+
+
+def deserialise(pickled: bytes) -> Any:
+    """Returns the function that torch's own loader makes of a serialised graph."""
+    bundled = _imported("torch._dynamo.aot_compile_types").BundledAOTAutogradSerializableCallable
+    return bundled.deserialize_compile_artifacts(pickled)
+
+
+def needs_realized_inputs(target: Any) -> bool:
+    return target in _imported("torch._inductor.lowering").needs_realized_inputs
+
+
+def falls_back_on(operator: Any) -> bool:
+    """Returns whether Inductor calls an operator as it is, having no way to lower or decompose it."""
+    lowering, decompositions = _imported("torch._inductor.lowering"), _imported("torch._inductor.decomposition")
+    is_known = operator in lowering.lowerings or operator in decompositions.decompositions
+    return operator in lowering.fallbacks or not (is_known or operator._can_decompose())
+
+
+def declared_result(lowering: Any, args: Sequence[Any], kwargs: Mapping[str, Any], default: Any) -> Any:
+    """Returns a lowering's fake result. Only later versions let it declare one, by a function or as an input."""
+    if (function := getattr(lowering, "_inductor_lowering_output_metadata_fn", None)) is not None:
+        return function(*args, **kwargs)
+    if (place := getattr(lowering, "_inductor_lowering_output_metadata_is_input", None)) is not None:
+        return args[place] if isinstance(place, int) else kwargs[place]
+    return default
+
+
+def indexing_by_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Returns flex attention's mode, in which ``table[q, k]`` is a lookup by tensors and not by their values."""
+    module = _imported("torch._dynamo._trace_wrapped_higher_order_op")
+    mode: contextlib.AbstractContextManager[Any] = module.TransformGetItemToIndex()
+    return mode
+
+
+def constant_source(name: str) -> Any:
+    """Returns a source for a tensor that is in a graph, but in no frame."""
+    return _imported("torch._dynamo.source").ConstantSource(name)

@@ -1,0 +1,139 @@
+"""Every place where preheat replaces a part of torch. A test holds that each exists in the installed version.
+
+A patch is seen by every thread. Those that last for one compile are safe against other compiles, because Dynamo's
+compile lock is held meanwhile. Importing this module imports no torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_ABSENT = object()
+
+
+class Patch(NamedTuple):
+    """One attribute of a module, or of a class in it."""
+
+    module: str
+    # The class's names in the tested versions, the newest first. Empty for an attribute of the module itself.
+    classes: tuple[str, ...]
+    name: str
+    # True where torch has no such attribute, or sets it on each instance.
+    is_added: bool = False
+
+    @property
+    def owner(self) -> Any:
+        module = importlib.import_module(self.module)
+        names = [name for name in self.classes if hasattr(module, name)] or self.classes
+        return functools.reduce(getattr, names[:1], module)
+
+    def install(self, value: Any) -> None:
+        """Replaces the attribute for good."""
+        setattr(self.owner, self.name, value)
+
+    @contextlib.contextmanager
+    def replaced(self, value: Any) -> Iterator[None]:
+        """Replaces the attribute for the time of the block, whether its owner has it, inherits it or has none."""
+        owner = self.owner
+        original = vars(owner).get(self.name, _ABSENT)
+        setattr(owner, self.name, value)
+        try:
+            yield
+        finally:
+            if original is _ABSENT:
+                delattr(owner, self.name)
+            else:
+                setattr(owner, self.name, original)
+
+
+def _at(place: str, is_added: bool = False) -> Patch:
+    """Reads ``module:name`` or ``module:Class.name``. A class that has had several names is ``New|Old``."""
+    module, _, path = place.partition(":")
+    classes, _, name = path.rpartition(".")
+    return Patch(module, tuple(filter(None, classes.split("|"))), name, is_added)
+
+
+# For good, from install(): they send the program's calls to preheat.
+COMPILE = _at("torch:compile")
+SAVE_ARTIFACTS = _at("torch.compiler:save_cache_artifacts")
+LOAD_ARTIFACTS = _at("torch.compiler:load_cache_artifacts")
+
+# For good, from the first save or load: torch adds these as Dynamo and Inductor are imported, if they ever are.
+ARTIFACT_LISTS = {
+    kind: _at(f"torch.compiler:CacheInfo.{kind}_artifacts", is_added=True)
+    for kind in ("inductor", "autotune", "aot_autograd", "pgo", "precompile")
+}
+
+# For good, from the first trace: they note figures and graph breaks for a report, which may begin at any time.
+CALL_BACK_END = _at("torch._dynamo.output_graph:OutputGraph.call_user_compiler")
+LOG_GRAPH_BREAK = _at("torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break")
+CONVERT_FRAME = _at("torch._dynamo.convert_frame:_compile")
+
+# For good, from the first compile: vector instruction sets are probed only as far as they are asked for.
+VECTOR_SETS = _at("torch._inductor.cpu_vec_isa:valid_vec_isa_list")
+
+# For one trace: they keep what Dynamo would throw away.
+FINISH_ATTEMPT = _at("torch._dynamo.output_graph:OutputGraph.call_cleanup_hooks")
+BUILD_GUARDS = _at("torch._dynamo.guards:CheckFunctionManager.__init__")
+OPTIMIZER_ARGUMENTS = _at("torch._dynamo.variables.optimizer:OptimizerVariable.get_python_args")
+
+# For one trace: they show which objects Dynamo looks at, or make it guard what it would take on trust.
+CREATE_TRACER = _at("torch._dynamo.symbolic_convert:InstructionTranslator.__init__")
+RUN_TRACER = _at("torch._dynamo.symbolic_convert:InstructionTranslator.run")
+TAKE_AS_CONSTANT = _at("torch._dynamo.variables.functions:invoke_and_store_as_constant")
+DICT_ITEMS = _at("torch._dynamo.variables.dicts:ConstDictVariable.items", is_added=True)
+SET_ITEMS = _at("torch._dynamo.variables.sets:BaseSetVariable|SetVariable.items", is_added=True)
+CAN_REUSE_REGION = _at("torch._dynamo.variables.invoke_subgraph:has_reuse_entries")
+IS_STANDARD_MODULE = _at("torch._dynamo.symbolic_convert:is_stdlib")
+
+# For one trace: they steer which sizes are dynamic, and which the kernels are tuned for.
+RECORD_TENSOR_SIZES = _at("torch._dynamo.variables.builder:record_automatic_dynamic")
+MERGE_SIZES = _at("torch._dynamo.variables.builder:process_automatic_dynamic")
+SIZE_TO_TUNE_FOR = _at("torch._inductor.sizevars:SizeVarAllocator.optimization_hint")
+
+# For one trace that confirms an entry of an older recorder. They act on the tracing thread alone.
+CREATE_SYMBOL = _at("torch.fx.experimental.symbolic_shapes:ShapeEnv.create_symbol")
+CALLBACK_FOR_STANCE = _at("torch._dynamo.eval_frame:_callback_from_stance")
+
+# For one graph's compile: they capture its parts, and keep torch's own graph caches out of it.
+SPLIT_FOR_DDP = _at("torch._dynamo.backends.distributed:DDPOptimizer.compile_fn")
+WRAP_GRAPH = _at("torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile")
+JOIN_BACKWARD = _at("torch._functorch._aot_autograd.runtime_wrappers:AOTDispatchAutograd.post_compile")
+READ_GRAPH_CACHE = _at("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._lookup")
+WRITE_GRAPH_CACHE = _at("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._write_to_local_cache")
+GENERATE_CODE = _at("torch._inductor.graph:GraphLowering.compile_to_module")
+FINISH_MODULE = _at("torch._inductor.output_code:CompiledFxGraph.post_compile")
+
+# For one graph's compile, or its load by torch's loader: C++ kernels come from the store.
+LOAD_KERNEL = _at("torch._inductor.codecache:CppPythonBindingsCodeCache.load_pybinding_async")
+
+# For one run of Inductor without a compiler. The first is also how a sandbox hides the compiler.
+FIND_COMPILER = _at("torch._inductor.cpp_builder:cpp_compiler_search")
+IS_GCC = _at("torch._inductor.cpp_builder:is_gcc")
+IS_MSVC = _at("torch._inductor.cpp_builder:is_msvc_cl")
+
+# While a failed vector probe is run again.
+LOAD_PROBE = _at("torch._inductor.cpu_vec_isa:VecISA._probe_load")
+BUILD_PROBE = _at("torch._inductor.cpu_vec_isa:VecISA.check_build")
+
+# While the header is precompiled beside the first trace. It acts on that thread alone.
+RUN_COMPILER = _at("torch._inductor.cpp_builder:CppBuilder.build")
+
+# While a report is taken: they pause it for a compile, or for the program's own profiler.
+ANNOUNCE_COMPILE = _at("torch._dynamo.callback:CompilationCallbackHandler.install_callbacks")
+PREPARE_PROFILER = _at("torch.autograd.profiler:_prepare_profiler")
+ENABLE_PROFILER = _at("torch.autograd.profiler:_enable_profiler")
+DISABLE_PROFILER = _at("torch.autograd.profiler:_disable_profiler")
+
+# In a sandbox: torch's own caches are kept in memory. The last is the base class of any that a library adds.
+CACHE_BACK_ENDS = {
+    name: _at(f"torch._inductor.remote_cache:{name}.backend_override_cls")
+    for name in (
+        *("LocalAutotuneCache", "RemoteFxGraphCache", "RemoteAOTAutogradCache", "RemoteDynamoPGOCache"),
+        *("RemoteAutotuneCache", "RemoteBundledAutotuneCache", "RedisRemoteCache"),
+    )
+}

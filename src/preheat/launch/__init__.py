@@ -1,0 +1,1 @@
+"""Starts the user's program with preheat in it, for `preheat run`, `build` and `report`."""

@@ -1,0 +1,185 @@
+"""This process's profile: counts its calls, saves them, and loads what steers it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from preheat import settings
+from preheat.errors import PreheatWarning, StoreError
+from preheat.host import jobs, ranks, stores
+from preheat.notices import logger
+from preheat.process import State
+from preheat.profile import histogram
+from preheat.profile.counts import FrameCounts
+from preheat.profile.model import FrameId, Profile, merge
+from preheat.store.cache import Cache
+
+if TYPE_CHECKING:
+    from preheat.profile.storage import Shelf
+
+MAX_FRAMES = 1024
+# Servers often end on a signal that skips exit hooks. The pause between saves doubles from the first to the longest.
+_FIRST_PAUSE = 2.0
+_LONGEST_PAUSE = 30.0
+# A shorter run whose hits were all local leaves the network alone.
+_SECONDS_BEFORE_SHARING = 60.0
+
+
+class _Written(NamedTuple):
+    """This run's record in the profile of one job and tag."""
+
+    cache: Cache
+    key: str
+    profile: Profile
+    is_shared: bool
+
+
+class LiveProfile(State):
+    def __init__(self) -> None:
+        self.counts: dict[FrameId, FrameCounts] = {}
+        # What was read from the store, with the settings that it was read under.
+        self.loaded: tuple[object, Profile] | None = None
+        # What all ranks have agreed on.
+        self.agreed: Profile | None = None
+        self._start_run()
+
+    def _start_run(self) -> None:
+        self.run = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
+        self.is_saved = True
+        self._started = time.monotonic()
+        self._saving = threading.RLock()
+        self._pause = _FIRST_PAUSE
+        self._timer: threading.Timer | None = None
+        self._written: dict[tuple[str, str], _Written] = {}
+
+    def after_fork(self) -> None:
+        """Starts a new run, so that the parent's calls are not counted twice."""
+        self._start_run()
+        for counts in self.counts.values():
+            counts.clear()
+
+    def counts_of(self, identity: FrameId) -> FrameCounts:
+        """Returns a frame's counts. Past the limit on frames, they are not part of the profile."""
+        if identity not in self.counts and len(self.counts) >= MAX_FRAMES:
+            return FrameCounts(identity)
+        return self.counts.setdefault(identity, FrameCounts(identity))
+
+    def recorded(self) -> Profile:
+        snapshots = {identity: it.snapshot(self.run, ranks.rank()) for identity, it in self.counts.copy().items()}
+        return Profile({identity: frame for identity, frame in snapshots.items() if frame.runs})
+
+    def note_change(self) -> None:
+        """Has the profile saved in a while, on another thread."""
+        if self.is_saved:
+            self.is_saved = False
+            timer = self._timer = threading.Timer(self._pause, self._save_in_background)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            timer.daemon, timer.name = True, "preheat-profile"
+            try:
+                timer.start()
+            except RuntimeError:
+                logger.info("no thread could be started, so the profile is saved only by flush() and at exit")
+
+    def _save_in_background(self) -> None:
+        try:
+            # In a sandbox that has begun since, the stores are not this profile's.
+            if LiveProfile.get() is self:
+                self.save(explicit=False)
+        except PreheatWarning as warning:
+            logger.warning("%s", warning)
+
+    def save(self, explicit: bool) -> None:
+        with self._saving:
+            if self._timer is not None:
+                self._timer.cancel()
+            self.is_saved = True
+            if not self.counts or jobs.is_caching_off() or (cache := stores.current()) is None:
+                return
+            profile = self.recorded()
+            share = explicit or stores.used_remote() or time.monotonic() - self._started > _SECONDS_BEFORE_SHARING
+            extra = settings.current().write_profile or jobs.torch_setting("pgo_extra_write_key")
+            try:
+                for shelf in _shelves(cache, extra) if profile.frames else ():
+                    self._replace_record(shelf, profile, share and cache.remote is not None)
+            except (OSError, StoreError) as fault:
+                stores.report_fault(fault)
+
+    def _replace_record(self, shelf: Shelf, profile: Profile, share: bool) -> None:
+        place = (shelf.job, shelf.tag)
+        old = self._written.get(place)
+        if old is not None and old.cache is shelf.cache and old.profile == profile and old.is_shared >= share:
+            return
+        key = shelf.add(profile, self.run, share)
+        self._written[place] = _Written(shelf.cache, key, profile, share)
+        if old is None:
+            shelf.compact(share)
+        elif old.key != key:
+            shelf.cache.retire(old.key, share=old.is_shared)
+
+
+def _shelves(cache: Cache, extra: str | None) -> Iterator[Shelf]:
+    from preheat.profile.storage import Shelf
+
+    for name in dict.fromkeys(filter(None, (jobs.name(), extra))):
+        yield Shelf(cache, name, jobs.tag())
+
+
+def stored(refresh: bool = False) -> Profile:
+    """Returns what earlier runs and other ranks have recorded. It is read once, unless asked for again."""
+    state, cache = LiveProfile.get(), stores.current()
+    if jobs.is_caching_off():
+        return Profile()
+    if state.agreed is not None:
+        return state.agreed
+    extra = settings.current().read_profile or jobs.torch_setting("pgo_extra_read_key")
+    wanted = (cache, jobs.name(), jobs.tag(), extra)
+    if refresh or state.loaded is None or state.loaded[0] != wanted:
+        state.loaded = (wanted, Profile())
+        for shelf in _shelves(cache, extra) if cache else ():
+            try:
+                state.loaded = (wanted, merge(state.loaded[1], shelf.load(without_run=state.run)))
+            except (OSError, StoreError) as fault:
+                shelf.faults.append(StoreError(str(fault)))
+            for each in shelf.faults:
+                stores.report_fault(each)
+    return state.loaded[1]
+
+
+def current() -> Profile:
+    """This job's profile: what the store holds, and what this process has recorded since."""
+    return replace(merge(stored(refresh=True), LiveProfile.get().recorded()), job=jobs.name(), tag=jobs.tag())
+
+
+def adopt_recorded() -> None:
+    """Steers this process by its own calls so far as well. Ranks that have agreed on a profile keep to that."""
+    state = LiveProfile.get()
+    if state.agreed is None and not jobs.is_caching_off():
+        whole = current()
+        assert state.loaded is not None
+        state.loaded = (state.loaded[0], whole)
+
+
+def is_agreed() -> bool:
+    return LiveProfile.get().agreed is not None
+
+
+def agree_on(profile: Profile | None) -> None:
+    LiveProfile.get().agreed = profile
+
+
+def histograms() -> dict[str, dict[str, list[tuple[float, int]]]]:
+    """Returns, for each frame and each size that varied in this process, its values and the calls that had each."""
+    from preheat.profile.names import axis_name
+
+    rows: dict[str, histogram.Histogram] = {}
+    for identity, frame in LiveProfile.get().recorded().frames.items():
+        rows[identity.name] = histogram.added([rows.get(identity.name, {}), frame.rows])
+    return {
+        name: {axis_name(axis): sorted(it.items()) for axis, it in histogram.marginals(each).items() if len(it) > 1}
+        for name, each in rows.items()
+    }

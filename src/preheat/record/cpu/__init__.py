@@ -1,0 +1,1 @@
+"""The CPU's half of a compile: builds C++ kernels, and records what they require of a machine."""

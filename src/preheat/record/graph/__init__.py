@@ -1,0 +1,1 @@
+"""Finds a traced graph in the store, or compiles it and captures the result."""

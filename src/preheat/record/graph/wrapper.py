@@ -1,0 +1,143 @@
+"""Cuts Inductor's generated module down to what the lean loader can run without Inductor."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import marshal
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.select_algorithm import extern_kernels
+
+from preheat.entry.digest import of_inputs
+from preheat.entry.program import Constant, Wrapper
+from preheat.record.cpu.kernels import KernelCache
+from preheat.record.guards.paths import as_source
+
+_HEAVY = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton", "sympy")
+_NAMESPACES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}
+
+
+class NotLean(Exception):
+    """The graph needs torch's own loader. The message says for what."""
+
+
+def _kernel_call(node: ast.AST) -> ast.Call | None:
+    is_kernel = isinstance(node, ast.Call) and ast.unparse(node.func) == "async_compile.cpp_pybinding"
+    return node if is_kernel else None  # type: ignore[return-value]
+
+
+def kernel_sources(source: str) -> list[str]:
+    """The digest of each C++ kernel that a generated module asks for."""
+    calls = (_kernel_call(each.value) for each in ast.parse(source).body if isinstance(each, ast.Assign))
+    return [of_inputs(*map(ast.literal_eval, call.args)) for call in calls if call]
+
+
+def _extern_source(name: str) -> str:
+    function: Any = getattr(extern_kernels, name)
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return f"torch.ops.{function}"
+    for home, module in (("torch", torch), ("torch._C._nn", torch._C._nn)):
+        if getattr(module, member := getattr(function, "__name__", ""), None) is function:
+            return f"{home}.{member}"
+    raise NotLean(f"it calls Inductor's own {name}")
+
+
+def _defined_by(statement: ast.stmt) -> list[str]:
+    match statement:
+        case ast.Import(names=names) | ast.ImportFrom(names=names):
+            return [(alias.asname or alias.name).partition(".")[0] for alias in names]
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return [name]
+        case ast.Assign(targets=targets):
+            return [each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)]
+        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))) | ast.Delete() | ast.Expr(value=ast.Constant()):
+            return []
+    if ast.unparse(statement) == "async_compile.wait(globals())":
+        return []
+    raise NotLean(f"its module runs `{ast.unparse(statement)[:60]}`")
+
+
+def _dotted_names(statement: ast.stmt) -> Iterator[str]:
+    """Each name that a statement reads, with the attributes that it takes from it."""
+    inner: set[ast.AST] = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (f"{getattr(node, 'module', alias.name)}." for alias in node.names)
+        elif node not in inner and isinstance(node, ast.Attribute | ast.Name):
+            parts, root = [], node
+            while isinstance(root, ast.Attribute):
+                parts.append(root.attr)
+                inner.add(root := root.value)  # type: ignore[assignment]
+            if isinstance(root, ast.Name):
+                yield ".".join([root.id, *reversed(parts)])
+
+
+def _constant(tensor: Any) -> Constant:
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.device.type != "cpu":
+        raise NotLean("it has a constant that is not a plain CPU tensor")
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    with torch.utils._python_dispatch._disable_current_modes():
+        span = tensor.detach().resolve_conj().resolve_neg().as_strided([last + 1 if tensor.numel() else 0], [1])
+        data = bytes(span.view(torch.uint8).tolist())
+    return Constant(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), data)
+
+
+def _compiled(statements: list[ast.stmt]) -> bytes:
+    return marshal.dumps(compile(ast.Module(statements, []), "<preheat graph>", "exec"))
+
+
+def from_inductor(graph: CompiledFxGraph, shelf: KernelCache) -> Wrapper:
+    scope = getattr(graph.current_callable, "__globals__", {})
+    if scope.get("call") != graph.current_callable:
+        raise NotLean("Inductor wraps its call")
+    statements = ast.parse(graph.source_code).body
+    definitions = {name: statement for statement in statements for name in _defined_by(statement)}
+    kept: set[ast.stmt] = set()
+    kernels, constants, externs, operators = {}, {}, set(), set()
+    waiting, seen = ["call"], set()
+    while waiting:
+        dotted = waiting.pop()
+        name, *attributes = dotted.split(".")
+        if dotted in seen:
+            continue
+        seen.add(dotted)
+        if dotted.startswith(_HEAVY):
+            raise NotLean(f"it uses {dotted.rstrip('.')}")
+        if name in _NAMESPACES and attributes:
+            operators.add(f"{_NAMESPACES[name]}.{attributes[0]}")
+        elif dotted.startswith("torch.ops.") and len(attributes) > 2:
+            operators.add(".".join(attributes[1:3]))
+        statement = definitions.get(name)
+        if name == "extern_kernels":
+            externs.add(attributes[0])
+            waiting.append(_extern_source(attributes[0]))
+        elif statement is None or statement in kept:
+            if name in scope and statement is None and not hasattr(builtins, name):
+                raise NotLean(f"Inductor gives it {name} from outside")
+        elif isinstance(statement, ast.Assign) and _kernel_call(statement.value):
+            kernels[name] = shelf.digest(scope[name])
+        elif (
+            isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant) and scope[name] is not None
+        ):
+            constants[name] = _constant(scope[name])
+        else:
+            kept.add(statement)
+            waiting.extend(_dotted_names(statement))
+    members = ", ".join(f"{name}={_extern_source(name)}" for name in sorted(externs))
+    prelude = ast.parse(f"import torch, types\nextern_kernels = types.SimpleNamespace({members})").body
+    body = prelude + [statement for statement in statements if statement in kept]
+    return Wrapper(_compiled(body), dict(sorted(kernels.items())), dict(sorted(constants.items())), sorted(operators))
+
+
+def from_empty_graph(module: torch.fx.GraphModule) -> Wrapper:
+    """Inductor does not compile a graph that only hands on its inputs."""
+    inputs = {node: index for index, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    outputs = module.graph.output_node().args[0] or ()
+    if len(module.graph.nodes) != len(inputs) + 1:
+        raise NotLean("Inductor left its graph as it was")
+    results = [f"args[{inputs[each]}]" if isinstance(each, torch.fx.Node) else as_source(each) for each in outputs]
+    return Wrapper(_compiled(ast.parse(f"def call(args): return [{', '.join(results)}]").body), {}, {}, [])

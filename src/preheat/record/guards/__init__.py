@@ -1,0 +1,1 @@
+"""Turns Dynamo's guards and bytecode into data that another process can check and run."""

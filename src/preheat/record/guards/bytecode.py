@@ -1,0 +1,159 @@
+"""Stores Dynamo's rewritten bytecode, with a description of each global that Dynamo made for it."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import marshal
+import random
+import sys
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.eval_frame import innermost_fn
+
+from preheat.compat import dynamo
+from preheat.entry.records import Code, Global, GraphGlobal, ModuleGlobal, PathGlobal, RandomGlobal, ResumeGlobal
+from preheat.errors import NotReplayable
+from preheat.record.graph.builder import BuiltGraph
+from preheat.record.guards.paths import as_source, call_source, importable_source
+from preheat.record.guards.translator import Translator
+from preheat.record.trace.hooks import Attempt
+from preheat.replay.identity.fingerprint import cells, module_name, nested_code
+from preheat.replay.identity.origins import home_of, is_fixed
+
+
+def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> str:
+    if value is scope:
+        return "G"
+    home = value.get("__name__", "") if type(value) is dict else ""
+    if home in sys.modules and vars(sys.modules[home]) is value:
+        return f"vars(module({module_name(home)!r}))"
+    if type(value) is tuple:
+        return f"({''.join(f'{_constant_source(item, scope, guards)}, ' for item in value)})"
+    if type(value) is torch.Size:
+        return f"torch.Size({list(value)})"
+    if type(value) is slice:
+        return f"slice{_constant_source((value.start, value.stop, value.step), scope, guards)}"
+    if value is Ellipsis:
+        return "..."
+    try:
+        return as_source(value)
+    except NotReplayable:
+        # The name must still give the object that the trace reached by another way.
+        owner = type(value) if isinstance(value, enum.Enum) else getattr(value, "__self__", None)
+        named = owner if isinstance(owner, type) else value
+        if isinstance(named, type | types.FunctionType) and not is_fixed(home_of(named)):
+            guards.note_identity(guards.table.of_expression(importable_source(named), root="module"))
+        return importable_source(value)
+
+
+def _unplaced(code: types.CodeType) -> types.CodeType:
+    constants = tuple(_unplaced(each) if isinstance(each, types.CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename="", co_consts=constants)
+
+
+def _survives_marshal(value: Any) -> bool:
+    # A copy of a container with something in it would not see later changes to the original.
+    if isinstance(value, dict | list | set) and value:
+        return False
+    try:
+        return type(marshal.loads(marshal.dumps(value))) is type(value)
+    except ValueError:
+        return False
+
+
+def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str, Any], guards: Translator) -> Code:
+    code = _unplaced(code)
+    live = {
+        index: _constant_source(each, scope, guards)
+        for index, each in enumerate(code.co_consts)
+        if not _survives_marshal(each)
+    }
+    constants = tuple(None if index in live else each for index, each in enumerate(code.co_consts))
+    return Code(marshal.dumps(code.replace(co_consts=constants)), original.co_firstlineno, live)
+
+
+def _globals_read(code: types.CodeType) -> list[str]:
+    steps = (step for each in nested_code(code) for step in dis.get_instructions(each))
+    return list(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
+
+
+def _resume_code(value: Any) -> types.CodeType | None:
+    if not isinstance(value, types.FunctionType):
+        return None
+    code = cells(value).get("code") if value.__name__ == "_make_fn" else value.__code__
+    return code if isinstance(code, types.CodeType) and dynamo.is_resume_code(code) else None
+
+
+def input_names(sources: Sequence[Any]) -> list[str]:
+    return [getattr(source, "name", "") for source in sources]
+
+
+def _graph(function: Any, graphs: Sequence[BuiltGraph], guards: Translator) -> GraphGlobal:
+    function = innermost_fn(function)
+    without_modes = getattr(function, "__name__", "") == "_clear_modes_wrapper"
+    if without_modes:
+        function = innermost_fn(cells(function)["mode_compiled_fn"])
+    for built in graphs:
+        if innermost_fn(built.call) is function and built.record is not None:
+            lifted = [guards.table.locate(tensor) for tensor in built.lifted]
+            for path in lifted:
+                guards.identity(path)
+            return GraphGlobal(built.record.program, without_modes, lifted, input_names(built.sources))
+    raise NotReplayable("Dynamo wrapped or split its compiled graph")
+
+
+def _draws(calls: Sequence[Any]) -> RandomGlobal:
+    sources = []
+    for function, args, kwargs in calls:
+        if getattr(function, "__self__", None) is not random.random.__self__:  # type: ignore[attr-defined]
+            raise NotReplayable("it draws from a random.Random of its own")
+        sources.append(f"module('random').{function.__name__}{call_source(args, kwargs)}")
+    return RandomGlobal(f"[{', '.join(sources)}]")
+
+
+def stored_globals(
+    code: types.CodeType,
+    original: types.CodeType,
+    scope: dict[str, Any],
+    attempt: Attempt,
+    graphs: Sequence[BuiltGraph],
+    guards: Translator,
+) -> dict[str, Global]:
+    found: dict[str, Global] = {}
+    for name in _globals_read(code):
+        value: Any = attempt.installed.get(name, scope.get(name))
+        if name.startswith("__import_") or (name in attempt.installed and isinstance(value, types.ModuleType)):
+            found[name] = ModuleGlobal(module_name(attempt.imports.get(name) or value.__name__))
+        elif name not in attempt.installed:
+            continue
+        elif name.startswith("__compiled_fn"):
+            empty = dynamo.is_empty_graph(innermost_fn(value))
+            found[name] = (
+                PathGlobal(guards.table.add("lambda *inputs: ()"), False) if empty else _graph(value, graphs, guards)
+            )
+        elif name.startswith("__builtins_dict__"):
+            found[name] = PathGlobal(guards.table.add("B"), weak=False)
+        elif name.startswith("__gen_rand_values"):
+            found[name] = _draws(attempt.random_calls)
+        elif (resume := _resume_code(value)) is not None:
+            read = _globals_read(resume)
+            if any(each in attempt.installed for each in read):
+                raise NotReplayable("the code after its graph break refers to objects of this process")
+            imports = {each: module_name(scope[each].__name__) for each in read if each.startswith("__import_")}
+            found[name] = ResumeGlobal(
+                stored_code(resume, original, scope, guards), imports, dynamo.resume_metadata(resume)
+            )
+        elif id(value) in guards.constant_results:
+            found[name] = PathGlobal(guards.constant_results[id(value)], weak=False)
+        else:
+            weak = isinstance(value, weakref.ref)
+            path = guards.table.locate(value() if weak else value)
+            if not isinstance(value, dict):
+                guards.identity(path)
+            found[name] = PathGlobal(path, weak)
+    return found

@@ -1,0 +1,1 @@
+"""Watches and steers Dynamo while it traces one frame."""

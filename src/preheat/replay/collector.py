@@ -1,0 +1,41 @@
+"""Pauses Python's garbage collector while an entry is bound.
+
+Binding makes many small objects at once. They would set off a full collection, which takes longer than the binding.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+from preheat.process import SharedState
+
+
+class _Pause(SharedState):
+    def __init__(self) -> None:
+        self.is_on = False
+
+    def after_fork(self) -> None:
+        # The thread that would have ended the pause is not in this process.
+        if self.is_on:
+            self.is_on = False
+            gc.enable()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Of pauses that overlap, the first to begin ends it for all. So many threads cannot keep the collector off."""
+    if not gc.isenabled():
+        yield
+        return
+    pause = _Pause.get()
+    pause.is_on = True
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Left to itself, the collector might take this as its moment for the older generations too.
+        gc.collect(0)
+        gc.enable()
+        pause.is_on = False

@@ -1,0 +1,1 @@
+"""Checks an entry's stored guards against a live frame."""

@@ -1,0 +1,193 @@
+"""Decides whether stored guards hold for a frame, and ties them to its live objects."""
+
+from __future__ import annotations
+
+import builtins
+import marshal
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from preheat.compat import evaluator
+from preheat.compat.evaluator import Frame
+from preheat.entry.guards import Check, Guards, Hold, Probe, TensorCheck
+from preheat.entry.records import Body
+from preheat.errors import NotReplayable
+from preheat.replay.guards import helpers
+from preheat.replay.guards.paths import Unreachable, Values
+from preheat.replay.identity.fingerprint import Fingerprinter, name_of
+from preheat.replay.identity.opaque import opaque, operator
+from preheat.replay.identity.outline import Outliner
+
+
+@dataclass(frozen=True)
+class Bound:
+    check: Callable[[dict[str, Any]], bool]
+    values: Values
+
+
+def pin_fingerprint(fingerprints: Fingerprinter, hold: Hold, value: Any) -> str:
+    return fingerprints.of(helpers.registry_names(value) if hold is Hold.VERSION else value)
+
+
+def fact_fingerprint(outliner: Outliner, probe: Probe, value: Any) -> str:
+    fingerprints = outliner.fingerprints
+    match probe:
+        case Probe.SHAPE:
+            return outliner.shape(value)
+        case Probe.WHOLE:
+            return outliner.whole(value)
+        case Probe.ORDER:
+            return outliner.order(value)
+        case Probe.ANSWER:
+            return outliner.answer(value)
+        case Probe.FUNCTION:
+            return fingerprints.function(value)
+        case Probe.OPAQUE:
+            return opaque(fingerprints, value)
+        case Probe.OPERATOR:
+            try:
+                return operator(fingerprints, value)
+            except AttributeError:
+                raise NotReplayable(f"the operator {value} is not defined") from None
+        case Probe.RESULT | Probe.CLASS:
+            return fingerprints.of(value)
+
+
+def tensor_differences(expected: TensorCheck, tensor: Any) -> list[tuple[str, str, str]]:
+    """Each as (what, now, before)."""
+    if not isinstance(tensor, torch.Tensor):
+        return [("type", type(tensor).__name__, "Tensor")]
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return [("layout", str(tensor.layout), "dense")]
+    pairs = [
+        ("type", name_of(type(tensor)), expected.kind),
+        ("dtype", str(tensor.dtype), expected.dtype),
+        ("device", str(tensor.device), expected.device),
+        ("requires_grad", str(tensor.requires_grad), str(expected.requires_grad)),
+    ]
+    found = [pair for pair in pairs if pair[1] != pair[2]]
+    if not _fits(tensor.shape, expected.sizes):
+        found.append(("size", str(list(tensor.shape)), sizes_text(expected.sizes)))
+    elif not _fits(tensor.stride(), expected.strides):
+        found.append(("strides", str(list(tensor.stride())), sizes_text(expected.strides)))
+    if not found and dispatch_keys(tensor) != expected.dispatch_keys:
+        found.append(("dispatch keys", str(torch._C._dispatch_keys(tensor)), "other ones"))
+    if not helpers.marks_within(tensor, expected.marks):
+        found.append(("marked dimensions", str(helpers.marks_of(tensor)), str(expected.marks or "none")))
+    return found
+
+
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    keys = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set()
+    return int((keys - torch._C._dispatch_tls_local_exclude_set()).raw_repr())
+
+
+def sizes_text(sizes: Sequence[int | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in sizes)}]"
+
+
+def _fits(actual: Sequence[int], expected: Sequence[int | None]) -> bool:
+    return len(actual) == len(expected) and all(b is None or a == b for a, b in zip(actual, expected, strict=True))
+
+
+def sharing(paths: Iterable[int], values: Values) -> list[tuple[int, int]]:
+    first: dict[int, int] = {}
+    return [(path, first.setdefault(id(values[path]), path)) for path in paths]
+
+
+def arguments_fit(guards: Guards, frame: Frame) -> bool:
+    """The cheap test that rules out most other variants of a frame."""
+    values = Values(guards.paths, frame)
+    try:
+        with torch._C.DisableTorchFunction():
+            return not any(tensor_differences(each, values[each.path]) for each in guards.tensors if each.is_argument)
+    except Unreachable:
+        return False
+
+
+def bind(body: Body, frame: Frame, fingerprints: Fingerprinter) -> Bound | None:
+    values = Values(body.guards.paths, frame, body.guards.imports)
+    try:
+        with torch._C.DisableTorchFunction():
+            if not _run_imports(body.guards, frame):
+                return None
+            for setup in body.optimizer_setup:
+                optimizer = values[setup.path]
+                if not isinstance(optimizer, torch.optim.Optimizer) or setup.group >= len(optimizer.param_groups):
+                    return None
+                optimizer._init_group(optimizer.param_groups[setup.group], *([] for _ in range(setup.lists)))
+            check = _bind(body.guards, frame, values, fingerprints)
+            return Bound(check, values) if check is not None and check(frame.f_locals) else None
+    except (Unreachable, NotReplayable):
+        return None
+
+
+def _run_imports(guards: Guards, frame: Frame) -> bool:
+    """Imports what the traced code imports. Returns False if it would not get that far, or the import fails."""
+    # An import can change anything, so what is read before it is not kept.
+    values, fingerprints = Values(guards.paths, frame, guards.imports), Fingerprinter()
+
+    def holds(check: Check) -> bool:
+        if check.pin < 0:
+            return values.passes(check)
+        pin = guards.pins[check.pin]
+        return pin_fingerprint(fingerprints, pin.hold, values[check.paths[0]]) == pin.fingerprint
+
+    for statement in guards.import_statements:
+        module = sys.modules.get(statement.module)
+        if module is not None and vars(module).keys() >= set(statement.names):
+            continue
+        if not all(holds(guards.checks[index]) for index in statement.after):
+            return False
+        try:
+            with evaluator.frames_unwatched():
+                __import__(statement.module, fromlist=statement.names)
+        except Exception:  # The frame then runs the import itself, and meets the same error.
+            return False
+    return True
+
+
+def _bind(guards: Guards, frame: Frame, values: Values, fingerprints: Fingerprinter) -> Callable[..., bool] | None:
+    if not all(map(values.passes, guards.shapes)):
+        return None
+    scope = {**helpers.NAMESPACE, "__builtins__": builtins, "G": frame.f_globals, "B": frame.f_builtins}
+    for number, pin in enumerate(guards.pins):
+        value = values[pin.path]
+        if pin_fingerprint(fingerprints, pin.hold, value) != pin.fingerprint:
+            return None
+        scope[f"k{number}"] = _HOLDERS[pin.hold](value)
+    if sharing([path for path, _ in guards.sharing], values) != guards.sharing:
+        return None
+    outliner = Outliner(fingerprints, guards.names)
+    if any(fact_fingerprint(outliner, fact.probe, values[fact.path]) != fact.fingerprint for fact in guards.facts):
+        return None
+    if any(tensor_differences(each, values[each.path]) for each in guards.tensors):
+        return None
+    scope["tensors_fit"] = _tensor_guard(guards.tensors, values)
+    scope["arguments_fit"] = _tensor_guard([each for each in guards.tensors if each.is_argument], values)
+    return types.FunctionType(marshal.loads(guards.compiled), scope)
+
+
+_HOLDERS: dict[Hold, Callable[[Any], Any]] = {
+    Hold.VALUE: helpers.snapshot,
+    Hold.IDENTITY: lambda value: value,
+    Hold.WEAK: weakref.ref,
+    Hold.VERSION: evaluator.guards.dict_version,
+}
+
+
+def _tensor_guard(checks: Sequence[TensorCheck], values: Values) -> Any:
+    """Checks type, dtype, device, dispatch keys, sizes and strides in C++, and that no tensor is given twice."""
+    if not checks:
+        return None
+    return evaluator.guards.TensorGuards(
+        *(values[each.path] for each in checks),
+        dynamic_dims_sizes=[list(each.sizes) for each in checks],
+        dynamic_dims_strides=[list(each.strides) for each in checks],
+    ).check

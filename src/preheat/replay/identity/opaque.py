@@ -1,0 +1,395 @@
+"""Fingerprints code that runs at compile time without Dynamo watching.
+
+An ``allow_in_graph`` function, a custom operator's backward or a custom pass leaves no guards, so everything that
+it can reach counts: its code, cells and globals, and theirs in turn. An object of a kind that is not known here is
+refused. The compile is watched as well, and is not stored if it runs code that this walk did not find.
+"""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import dataclasses
+import dis
+import functools
+import importlib.util
+import itertools
+import sys
+import types
+from typing import Any
+
+import torch
+
+from preheat.errors import NotReplayable
+from preheat.replay.identity import registries, torch_state
+from preheat.replay.identity.contents import contents_of, state_of_named
+from preheat.replay.identity.fingerprint import (
+    NATIVE_CALLABLES,
+    Fingerprinter,
+    by_name,
+    cells,
+    is_torch_name,
+    literal,
+    name_of,
+    nested_code,
+    without_dynamo_patch,
+    wrapped_functions,
+)
+from preheat.replay.identity.origins import home_of, is_compiler, is_fixed, is_standard
+from preheat.replay.identity.outline import Outliner, attributes
+
+# Standard modules whose results depend on their arguments alone.
+_PURE_MODULES = frozenset(
+    {"abc", "bisect", "builtins", "cmath", "collections", "contextlib", "copy", "dataclasses", "enum", "fractions"}
+    | {"functools", "hashlib", "heapq", "inspect", "itertools", "logging", "math", "numbers", "operator", "re"}
+    | {"string", "types", "typing", "warnings", "future__", "contextvars", "reprlib", "weakref", "collections_abc"}
+)
+_IMPURE_BUILTINS = (open, input, eval, exec, globals, __import__, id, hash)
+# Functions of those modules, and of torch and NumPy, that read the stack, a registry or a file.
+_IMPURE_NAMES = frozenset(
+    {"currentframe", "getLogger", "getmodule", "getsource", "getfile", "copy_context", "load", "from_file", "fromfile"}
+)
+# Code that mentions one of these can read a module's attribute by a name that it computes.
+_COMPUTES_NAMES = frozenset({"getattr", "hasattr", "vars", "dir", "__dict__", "attrgetter", "getmembers"})
+_OF_DEFINITIONS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__wrapped__")
+_TORCH_NAMESPACES = frozenset(
+    {"aten", "prim", "prims", "inductor", "rngprims", "debugprims", "profiler", "streams", "mkl", "mkldnn", "onednn"}
+    | {"quantized", "_quantized", "quantized_decomposed", "c10d", "c10d_functional", "_c10d_functional", "fsdp"}
+    | {"_c10d_functional_autograd", "_dtensor", "symm_mem", "flex_lib", "export"}
+)
+_MAX_OBJECTS = 5000
+
+
+def _is_library(module: object) -> bool:
+    """Returns True for code that the target identifies. Refuses a standard module that is not known to be pure."""
+    package = str(module).partition(".")[0]
+    if is_standard(package) and package.lstrip("_") not in _PURE_MODULES:
+        raise NotReplayable(f"it uses the module {package}, whose results can differ between runs")
+    return is_fixed(package)
+
+
+class _Reach:
+    def __init__(self, fingerprints: Fingerprinter) -> None:
+        self.fingerprints = fingerprints
+        self.outliner = Outliner(fingerprints)
+        self.found: dict[str, str] = {}
+        self.labels: dict[int, tuple[Any, str]] = {}
+        self.code: list[types.CodeType] = []
+        self.names: set[str] = set()
+        # The names that are loaded for anything but the right side of ``in``.
+        self.handled: set[str] = set()
+        self.operators: set[str] = set()
+        # Of these, only the attributes count that some reachable code names. Each is given with its label.
+        self.holders: dict[int, tuple[str, Any]] = {}
+        self.sets: dict[str, Any] = {}
+        self.classes: dict[int, type] = {}
+        # The objects behind each name of a class or a module, in the order in which they were met.
+        self.namesakes: dict[str, list[int]] = {}
+
+    def unique(self, name: str, owner: Any) -> str:
+        """Returns a label for a class or a module's globals. Two may have the same name."""
+        name = name.replace("__mp_main__", "__main__")
+        known = self.namesakes.setdefault(name, [])
+        if id(owner) not in known:
+            known.append(id(owner))
+        return name + "'" * known.index(id(owner))
+
+    def walk(self, label: str, root: Any) -> dict[str, str]:
+        self.visit(label, root)
+        # A module can be handed from one function to another, so any name in any of them may be read from it.
+        before = (-1, -1)
+        while before != (before := (len(self.found), len(self.holders))):
+            for prefix, holder in list(self.holders.values()):
+                self.visit_named(prefix, holder)
+            if "nn" in self.names:
+                self.visit_all("the hooks on every module", registries.module_hooks(), only_new=True)
+            if any(name.startswith(("tree_", "_tree_", "pytree")) for name in self.names):
+                for kind in [each for each in self.classes.values() if not is_fixed(home_of(each))]:
+                    roles = {"pytree registration": registries.tree_roles(kind)}
+                    self.visit_all(self.unique(name_of(kind), kind), roles, only_new=True)
+        self.found |= registries.virtual_subclasses(list(self.classes.values()))
+        for prefix, members in self.sets.items():
+            name = prefix.rpartition(".")[2]
+            if name in self.handled or not name.isidentifier() or prefix == label or self.names & _COMPUTES_NAMES:
+                self.found[f"the order of {prefix}"] = self.outliner.order(members)
+        asked = torch_state.ASKED_ANOTHER_WAY.items()
+        self.found |= {f"torch's {name}": repr(ask()) for name, ask in asked if name in self.names}
+        if "ops" in self.names:
+            self.operators.update(
+                name for name in custom_operators() if set(name.split(".")[0].split("::")) <= self.names
+            )
+        for name in sorted(self.operators):
+            self.found[f"operator {name}"] = fingerprint = operator(self.fingerprints, name)
+            self.code += self.fingerprints.walked.get(fingerprint, ())
+        return self.found
+
+    def visit_named(self, label: str, holder: Any) -> None:
+        names = sorted(self.names)
+        if isinstance(holder, type | types.FunctionType):
+            special = [name for name in names if name.startswith("__") and name in vars(holder)]
+            members = {name: vars(holder)[name] for name in special if name not in ("__dict__", "__weakref__")}
+            members |= {name: getattr(holder, name, None) for name in _OF_DEFINITIONS if name in self.names}
+            if isinstance(holder, type) and "__subclasses__" in self.names:
+                members["__subclasses__()"] = type.__subclasses__(holder)
+            self.visit_all(label, members, only_new=True)
+        elif torch_state.is_settings_object(holder):
+            self.visit_library(label, dict(torch_state.settings_of(holder, names)))
+        elif is_fixed(label):
+            if impure := _IMPURE_NAMES.intersection(names, vars(holder)):
+                raise NotReplayable(f"it calls {label}.{min(impure)}(), whose result can differ between runs")
+            self.visit_library(label, {name: vars(holder)[name] for name in names if name in vars(holder)})
+        else:
+            scope = vars(holder)
+            if self.names & _COMPUTES_NAMES:
+                names += [name for name, held in scope.items() if not name.startswith("__") and _is_own(held, label)]
+            self.visit_all(label, {it: scope[it] for it in (*names, "__getattr__") if it in scope}, only_new=True)
+
+    def visit_library(self, label: str, members: dict[str, Any]) -> None:
+        """Visits what can differ among the members of one of torch's or Python's own modules."""
+        for name, member in members.items():
+            if isinstance(member, types.ModuleType) or torch_state.is_settings_object(member):
+                if is_torch_name(home_of(member)) or home_of(member).startswith(f"{label}."):
+                    self.hold(home_of(member) if isinstance(member, types.ModuleType) else f"{label}.{name}", member)
+            elif name.startswith("__") and name != "__version__":
+                continue
+            elif isinstance(member, abc.ABCMeta):
+                self.classes[id(member)] = member
+            elif literal(member) or isinstance(member, types.FunctionType | types.BuiltinFunctionType):
+                self.visit_all(label, {name: member}, only_new=True)
+
+    def hold(self, label: str, holder: Any) -> None:
+        # Dynamo's and Inductor's settings are in the ambient state, and operators are found by their names.
+        if not (isinstance(holder, types.ModuleType) and (is_compiler(label) or label.startswith("torch.ops"))):
+            self.holders.setdefault(id(holder), (label, holder))
+
+    def visit(self, label: str, value: Any) -> None:
+        if len(self.found) > _MAX_OBJECTS:
+            raise NotReplayable(f"it can reach more than {_MAX_OBJECTS} objects")
+        value = without_dynamo_patch(value)
+        if isinstance(value, set | frozenset) and len(value) > 1:
+            self.sets[label] = value
+        if (text := literal(value)) is not None and not (type(value) is tuple and "frozenset" in repr(value)):
+            self.found[label] = text
+        elif id(value) in self.labels:
+            self.found.setdefault(label, f"as {self.labels[id(value)][1]}")
+        else:
+            self.labels[id(value)] = (value, label)
+            self.found[label] = ""
+            self.found[label] = self.describe(label, value)
+
+    def visit_all(self, label: str, members: dict[str, Any], only_new: bool = False) -> None:
+        for name, member in members.items():
+            if not (only_new and f"{label}.{name}" in self.found):
+                self.visit(f"{label}.{name}", member)
+
+    def describe(self, label: str, value: Any) -> str:
+        if isinstance(value, types.FunctionType):
+            return self.describe_function(label, value)
+        if isinstance(value, types.ModuleType):
+            if not _is_library(value.__name__):
+                self.visit(f"{label}.__class__", type(value))
+            self.hold(self.unique(value.__name__, vars(value)), value)
+            return f"{by_name(value)} {vars(value).get('__version__', '')}"
+        if isinstance(value, torch.Tensor):
+            raise NotReplayable(f"it reads the tensor {label}, which would be stored as a constant")
+        if isinstance(value, type):
+            return self.describe_class(value)
+        if isinstance(value, NATIVE_CALLABLES):
+            return self.describe_native(label, value)
+        if torch_state.is_settings_object(value):
+            self.hold(label, value)
+            return name_of(type(value))
+        self.operators.update(operator_names(value))
+        if by_name(value) is not None and not isinstance(value, dataclasses.Field):
+            self.visit_all(label, state_of_named(value))
+            return self.fingerprints.of(value)
+        if is_torch_name(type(value).__module__) and hasattr(type(value), "__members__"):
+            return self.fingerprints.of(value)
+        members = contents_of(value, self.fingerprints) | ({} if wrapped_functions(value) else attributes(value))
+        self.visit_all(label, members | {"__class__": type(value)})
+        return name_of(type(value))
+
+    def describe_class(self, kind: type) -> str:
+        self.names.update(("nn",) if issubclass(kind, torch.nn.Module) else ())
+        self.classes[id(kind)] = kind
+        for base in kind.__mro__:
+            if _is_library(base.__module__):
+                members = {name: held for name, held in vars(base).items() if _is_patch(held)}
+            else:
+                members = {name: held for name, held in vars(base).items() if _is_behaviour(name, held)}
+                members["__class__"] = type(base)
+                self.hold(self.unique(name_of(base), base), base)
+            self.visit_all(self.unique(name_of(base), base), members, only_new=True)
+        return self.fingerprints.of(kind)
+
+    def describe_native(self, label: str, function: Any) -> str:
+        owner = getattr(function, "__self__", None)
+        home = str(getattr(getattr(function, "__objclass__", function), "__module__", None))
+        if any(function is each for each in _IMPURE_BUILTINS):
+            raise NotReplayable(f"it calls {function.__name__}(), whose result can differ between runs")
+        if function.__name__ in _IMPURE_NAMES and isinstance(owner, types.ModuleType | type | None):
+            raise NotReplayable(f"it calls {name_of(function)}(), whose result can differ between runs")
+        self.names.add(function.__name__)
+        if is_torch_name(home):
+            answer = torch_state.answer_of(function) if isinstance(function, types.BuiltinFunctionType) else None
+            return self.with_answer(label, self.fingerprints.of(function), answer)
+        if not isinstance(owner, types.ModuleType | None):
+            self.visit(f"{label}.__self__", owner)
+        elif hasattr(function, "__objclass__"):
+            self.visit(f"{label}.__objclass__", function.__objclass__)
+        elif not _is_library(home) and home.partition(".")[0] != "numpy":
+            raise NotReplayable(f"it calls {name_of(function)} in the C extension {home}")
+        return self.fingerprints.of(function)
+
+    def with_answer(self, label: str, fingerprint: str, answer: Any) -> str:
+        if answer:
+            self.found[f"what {label} reports"] = self.outliner.whole(answer, must_know=False)
+        return fingerprint
+
+    def describe_function(self, label: str, function: types.FunctionType) -> str:
+        if _is_library(home_of(function)):
+            return self.describe_library_function(label, function)
+        self.hold(label, function)
+        defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+        own = {name: held for name, held in vars(function).items() if not name.startswith("__")}
+        self.visit_all(label, defaults | cells(function) | own)
+        for code in nested_code(function.__code__):
+            self.code.append(code)
+            self.names.update(code.co_names, (text for text in _flat(code.co_consts) if isinstance(text, str)))
+            self.read_code(label, function, code)
+        return self.fingerprints.function(function)
+
+    def describe_library_function(self, label: str, function: types.FunctionType) -> str:
+        if function.__name__ in _IMPURE_NAMES:
+            raise NotReplayable(f"it calls {name_of(function)}(), whose result can differ between runs")
+        self.names.add(function.__name__)
+        # A library's decorator may hold the user's function, and settings such as autocast's.
+        for name, held in cells(function).items() if not home_of(function).startswith("preheat.") else ():
+            if _is_code(held) or not is_fixed(home_of(held)):
+                self.visit(f"{label}.{name}", held)
+            elif not (is_compiler(home_of(function)) or name in _rebound(function.__code__)):
+                self.found[f"{label}.{name}"] = self.outliner.whole(held, must_know=False)
+        if (compiled := vars(function).get("_torchdynamo_orig_callable")) is not None:
+            self.visit(f"{label}.compiled", compiled)
+        answer = torch_state.answer_of(function) if is_torch_name(home_of(function)) else None
+        return self.with_answer(label, self.fingerprints.function(function), answer)
+
+    def read_code(self, label: str, function: types.FunctionType, code: types.CodeType) -> None:
+        scope, constants = function.__globals__, []
+        built_in = vars(builtins)
+        home = self.unique(str(scope.get("__name__")), scope)
+        for step, following in itertools.pairwise(dis.get_instructions(code)):
+            is_handled = following.opname != "CONTAINS_OP"
+            if is_handled and step.opname.startswith("LOAD_") and isinstance(step.argval, str):
+                self.handled.add(step.argval)
+            if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+                constants.append(step.argval)
+                if is_handled and type(step.argval) is frozenset:
+                    self.sets[f"{label}.{code.co_name}.{step.offset}"] = step.argval
+            elif step.opname == "IMPORT_NAME":
+                name = importlib.util.resolve_name("." * constants[-2] + step.argval, scope.get("__package__"))
+                self.visit_import(name)
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                if step.argval in scope:
+                    self.visit_all(home, {step.argval: scope[step.argval]}, only_new=True)
+                elif step.argval in built_in:
+                    self.visit_all("builtins", {step.argval: built_in[step.argval]}, only_new=True)
+
+    def visit_import(self, name: str) -> None:
+        if not _is_library(name) and name not in sys.modules:
+            raise NotReplayable(f"it imports {name} as it runs")
+        for each in (name.partition(".")[0], name):
+            if each in sys.modules and not is_compiler(each):
+                self.visit_all("module", {each: sys.modules[each]}, only_new=True)
+
+
+def _rebound(code: types.CodeType) -> set[str]:
+    """Returns the cells that the code assigns to. In torch's wrappers those only note that they have run."""
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+
+
+def _flat(constants: Any) -> list[Any]:
+    return [leaf for it in constants for leaf in (_flat(it) if type(it) in (tuple, frozenset) else [it])]
+
+
+def _is_own(member: Any, module: str) -> bool:
+    """Returns False for what a module has only imported."""
+    is_definition = isinstance(member, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType)
+    return not is_definition or not is_fixed(home_of(member)) or home_of(member) == module
+
+
+def _is_patch(member: Any) -> bool:
+    inner = wrapped_functions(member) or [member]
+    return any(isinstance(each, types.FunctionType) and not is_fixed(home_of(each)) for each in inner)
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, types.FunctionType | types.MethodType | functools.partial) or bool(operator_names(value))
+
+
+def _is_behaviour(name: str, member: Any) -> bool:
+    is_code = isinstance(member, types.FunctionType) or wrapped_functions(member) is not None
+    is_derived = name in ("_abc_impl", "_backward_cls", "_value2member_map_")
+    return is_code or not (name.startswith("__") or is_derived or isinstance(member, types.MemberDescriptorType))
+
+
+def opaque(fingerprints: Fingerprinter, value: Any, label: str = "") -> str:
+    if (text := literal(value)) is not None and type(value) is not frozenset:
+        return text
+    label = label or name_of(value)
+    reach = _Reach(fingerprints)
+    try:
+        fingerprint = fingerprints.composite(value, reach.walk(label, value), f"what {label} reads")
+    except NotReplayable as error:
+        raise NotReplayable(f"{label} runs outside Dynamo's sight, and {error}") from None
+    fingerprints.walked[fingerprint] = reach.code
+    return fingerprint
+
+
+def custom_operators() -> list[str]:
+    return [name for name in torch._C._dispatch_get_all_op_names() if name.partition("::")[0] not in _TORCH_NAMESPACES]
+
+
+def operator_names(value: Any) -> list[str]:
+    """The overloads that ``value`` stands for, if it is a custom operator."""
+    if isinstance(value, torch.library.CustomOpDef):
+        value = value._opoverload
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        return [name for overload in value.overloads() for name in operator_names(getattr(value, overload))]
+    return (
+        [value.name()] if isinstance(value, torch._ops.OpOverload) and value.namespace not in _TORCH_NAMESPACES else []
+    )
+
+
+def operator(fingerprints: Fingerprinter, name: str) -> str:
+    """All that compilation asks of the custom operator ``namespace::name.overload``. Its kernel is called live."""
+    return fingerprints.once("operator", sys.intern(name), functools.partial(_operator, fingerprints))
+
+
+def _operator(fingerprints: Fingerprinter, name: str) -> str:
+    packet, _, overload = name.partition(".")
+    namespace, _, short = packet.partition("::")
+    op = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    registered = torch._library.simple_registry.singleton.find(op.name())
+    definition = torch._library.custom_ops.OPDEFS.get(packet)
+    if definition is None and any(map(has_kernel, ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA"))):
+        raise NotReplayable(f"the operator {packet} is traced through a kernel that cannot be read back")
+    parts = {"schema": str(op._schema), "tags": str(sorted(map(str, op.tags)))}
+    parts["kernels"] = " ".join(filter(has_kernel, registries.TRACED_THROUGH))
+    if definition is not None:
+        hooks = {"fake": "_abstract_fn", "backward": "_backward_fn", "setup_context": "_setup_context_fn"}
+        hooks |= {"vmap": "_vmap_fn", "torch_dispatch": "_torch_dispatch_fns", "autocast": "_autocast_dtype"}
+        functions = {role: getattr(definition, attribute, None) or None for role, attribute in hooks.items()}
+    elif registered.fake_impl.kernel is None:
+        raise NotReplayable(f"the operator {packet} has no fake registered from Python")
+    else:
+        functions = {"fake": registered.fake_impl.kernel.func}
+        if torch.is_grad_enabled() and any(map(has_kernel, ("Autograd", "AutogradCPU", "AutogradCUDA"))):
+            raise NotReplayable(f"the backward of {packet} cannot be read back; define it with torch.library.custom_op")
+    functions |= {f"{key} kernel": kernel for key, kernel in op.py_kernels.items()}
+    functions["effect"] = str(getattr(getattr(registered, "effect", None), "effect", None))
+    parts |= {role: opaque(fingerprints, function, f"the {role} of {packet}") for role, function in functions.items()}
+    fingerprint = fingerprints.composite(op, parts, f"the operator {packet}")
+    fingerprints.walked[fingerprint] = [code for part in parts.values() for code in fingerprints.walked.get(part, ())]
+    return fingerprint

@@ -1,0 +1,1 @@
+"""Loads a stored graph, so that it can be called."""

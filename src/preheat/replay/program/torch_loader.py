@@ -1,0 +1,95 @@
+"""Loads a program through torch's own loader: for GPUs, and for graphs that the lean loader does not cover.
+
+It costs the imports of Dynamo and Inductor, but no tracing. Its C++ kernels still come from the store.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from preheat.compat import inductor, patches
+from preheat.entry.digest import ContentDigest, of_inputs
+from preheat.entry.program import TorchProgram
+from preheat.entry.records import Tuning
+from preheat.errors import StoreError
+from preheat.notices import logger
+from preheat.replay.devices import base, cpu
+from preheat.replay.program.lean import Boxed
+from preheat.store.cache import Cache
+
+KernelSource = Callable[[str, Callable[[], Callable[[], base.Kernel]]], Callable[[], base.Kernel]]
+
+
+def kernels_from(source: KernelSource) -> contextlib.AbstractContextManager[None]:
+    """Sends Inductor's requests for C++ kernels to ``source(digest of the code, function that starts a build)``."""
+    owner = inductor.kernel_cache_class()
+    original = owner.load_pybinding_async.__func__
+
+    def request(cls: type, argtypes: Sequence[str], code: str, *args: Any, **kwargs: Any) -> Any:
+        def build() -> Any:
+            return original(cls, argtypes, code, *args, **kwargs)
+
+        # A subclass builds a whole graph against libtorch, which is no kernel.
+        return source(of_inputs(list(argtypes), code), build) if cls is owner else build()
+
+    return patches.LOAD_KERNEL.replaced(classmethod(request))
+
+
+def _restore_tuning(cache: Cache, digest: ContentDigest) -> bool:
+    found = cache.find(Tuning, digest).records.values()
+    for name, data in (item for tuning in found for item in tuning.files.items()):
+        file = inductor.cache_folder() / os.path.basename(os.path.dirname(name)) / os.path.basename(name)
+        if file.suffix == ".best_config" and ".." not in name and not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+    return bool(found)
+
+
+def keeping_tuning(call: Callable[..., Any], cache: Cache, digest: ContentDigest) -> Callable[..., Any]:
+    """Returns ``call``, made to store its autotuning results. Triton kernels are tuned when they first run."""
+    # A training graph's backward has run by the time its forward is called again.
+    calls_to_watch = 2
+    kept: set[Path] = set()
+
+    def run(*args: Any) -> Any:
+        nonlocal calls_to_watch
+        result = call(*args)
+        if calls_to_watch:
+            calls_to_watch -= 1
+            try:
+                _keep_new_tuning(cache, digest, kept)
+            except (OSError, StoreError) as error:
+                logger.info("autotuning results were not stored: %s", error)
+        return result
+
+    return run
+
+
+def _keep_new_tuning(cache: Cache, digest: ContentDigest, kept: set[Path]) -> None:
+    folders = {Path(tuner.filename).parent for tuner in inductor.autotuners() if tuner.filename}
+    if new := {file for folder in folders for file in folder.glob("*.best_config")} - kept:
+        kept |= new
+        files = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in sorted(new)}
+        cache.publish(digest, Tuning(files=files), {})
+
+
+def load(program: TorchProgram, digest: ContentDigest, cache: Cache) -> Boxed:
+    def stored(source_digest: str, build: Callable[[], Any]) -> Any:
+        if source_digest not in program.kernels:
+            return build()
+        kernel = cpu.load_kernel(program.kernels[source_digest], cache.blob)
+        return lambda: kernel
+
+    tuned = _restore_tuning(cache, digest)
+    # torch's loader uses the state that a compile does, so this load waits for one that is under way.
+    with inductor.compile_lock(), kernels_from(stored):
+        compiled = inductor.deserialise(program.pickled)
+
+    def call(inputs: list[Any]) -> Any:
+        return compiled(*inputs)
+
+    return call if tuned else keeping_tuning(call, cache, digest)

@@ -1,0 +1,90 @@
+"""Calls a compiled function with made-up sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+
+from preheat.compat import evaluator
+from preheat.compat.evaluator import Verdict
+from preheat.profile.histogram import Signature
+from preheat.replay import frames
+from preheat.replay.devices import machine
+from preheat.runtime.ahead.made_up_inputs import resized
+from preheat.runtime.observe.calls import EntryFrame
+from preheat.runtime.serve.arrival import Arrival
+from preheat.runtime.serve.region import Region
+
+
+class _Stop(BaseException):
+    """Ends a call that was made only to compile its first graph."""
+
+
+class _StoppingRegion(Region):
+    """Raises ``_Stop`` in place of running the code ``top``, or any variant before it."""
+
+    def __init__(self, region: Region, top: CodeType) -> None:
+        super().__init__(region.options, region.policy, region.cache)
+        self._top = top
+
+    def serve(self, arrival: Arrival) -> Verdict:
+        answer = super().serve(arrival)
+        if answer.guarded_code is not None or arrival.frame.f_code is self._top:
+            raise _Stop
+        return answer
+
+
+@dataclass(frozen=True)
+class Call:
+    """A real call of a compiled function."""
+
+    top: EntryFrame
+    region: Region
+    entry: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def signature(self) -> Signature:
+        return self.top.counter.reader.signature(self.args, self.kwargs)
+
+    @property
+    def kind(self) -> str:
+        """The call's dtypes, flags and modes. Calls that differ in these are likely to need variants of their own."""
+        given = [*self.args, *(self.kwargs[name] for name in sorted(self.kwargs))]
+        tensors = sorted({f"{it.dtype} {it.device.type}" for it in frames.leaves(given) if torch.is_tensor(it)})
+        flags = [it for it in given if it is None or type(it) is bool]
+        training = [each.training for each in self.objects() if issubclass(type(each), torch.nn.Module)]
+        modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled())
+        return repr((tensors, flags, training, modes))
+
+    def again(self, signature: Signature, region: Region | None = None) -> float:
+        """Makes the call with another signature, and returns the seconds that it took."""
+        args, kwargs = resized(self.top.counter.reader.parameters, self.args, self.kwargs, signature)
+        started = _clock()
+        prior = evaluator.eval_frame.set_eval_frame(region or self.region)
+        try:
+            self.entry(*args, **kwargs)
+        finally:
+            evaluator.eval_frame.set_eval_frame(prior)
+        return _clock() - started
+
+    def compile_only(self, signature: Signature) -> None:
+        """Compiles or loads the first graph of the call, and runs none of it."""
+        with contextlib.suppress(_Stop):
+            self.again(signature, _StoppingRegion(self.region, self.top.function.__code__))
+
+    def objects(self) -> list[Any]:
+        """Returns what the call is given, and what its function belongs to, holds or names."""
+        return list(frames.leaves([self.top.holds(), list(self.args), dict(self.kwargs)]))
+
+
+def _clock() -> float:
+    machine.synchronize()
+    return time.perf_counter()

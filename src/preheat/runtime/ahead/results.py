@@ -1,0 +1,34 @@
+"""What became of the variants of a plan."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class Result(enum.StrEnum):
+    LOADED = "loaded"
+    CONFIRMED = "confirmed"
+    COMPILED = "compiled"
+    DROPPED = "dropped"  # A static variant that was no faster.
+    SKIPPED = "skipped"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    frame: str
+    inputs: str
+    static: bool
+    share: float
+    # The value of a Result.
+    outcome: str
+    detail: str = ""
+
+
+def settled(results: Sequence[Prepared]) -> list[Prepared]:
+    """Returns the results without repeats, and without the skips of variants that another call has served."""
+    done = {(it.frame, it.inputs, it.static) for it in results if it.outcome != Result.SKIPPED}
+    kept = (it for it in results if it.outcome != Result.SKIPPED or (it.frame, it.inputs, it.static) not in done)
+    return list(dict.fromkeys(kept))

@@ -1,0 +1,1 @@
+"""Reads the sizes of each call for the profile."""

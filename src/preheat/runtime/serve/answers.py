@@ -1,0 +1,58 @@
+"""What a lookup can find."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from preheat.compat.evaluator import Verdict
+from preheat.replay import verdict
+from preheat.replay.lookup import Candidate, Candidates, Query
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A stored entry fits, and is loaded. ``verdict`` runs it."""
+
+    verdict: Verdict
+    candidate: Candidate
+    candidates: Candidates
+
+
+@dataclass(frozen=True)
+class Skip:
+    """The frame is to run as plain Python."""
+
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The frame is to run as this process had already loaded it, or has now traced it."""
+
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Miss:
+    """No stored entry can be replayed. It holds what a policy needs to explain that, or to compile."""
+
+    query: Query
+    # None if there is no store to look in.
+    candidates: Candidates | None
+    faults: Sequence[Exception]
+    # An entry fits, but --check has found its graph wrong.
+    is_quarantined: bool
+    # An entry of an older recorder fits. A trace can confirm it.
+    unconfirmed: Candidate | None
+    # Another thread was tracing, which patches torch for a while. An entry may have failed for that alone.
+    is_doubtful: bool
+    # ``Turn.changes`` when the lookup began.
+    changes_before: int
+
+
+Answer = Hit | Skip | Ready
+Found = Answer | Miss
+
+NEVER_COMPILE = Skip(verdict.skip(always=True))
+EAGER_ONCE = Skip(verdict.skip(always=False, below=True))

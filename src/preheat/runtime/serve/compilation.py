@@ -1,0 +1,119 @@
+"""Compiles a frame that has missed, unless another process is doing so. The caller has the turn to trace."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from preheat import settings
+from preheat.compat import version
+from preheat.counters import Outcome, Reason
+from preheat.entry.digest import of_inputs
+from preheat.errors import NewerFormat
+from preheat.host import ranks, stores
+from preheat.notices import warn_once
+from preheat.record.compiler import TraceResult
+from preheat.record.cpu import kernels
+from preheat.record.request import CompileRequest
+from preheat.record.trace.steering import Steering
+from preheat.replay.lookup import Explanation, Query
+from preheat.runtime.serve import faults, guidance, misses, search, variants
+from preheat.runtime.serve.answers import Answer, Found, Miss, Ready
+from preheat.runtime.serve.arrival import Arrival
+
+
+class Sharing(NamedTuple):
+    """What a lookup finds once this process has had its lease, and how a trace then shares its work."""
+
+    found: Found
+    lease_graph: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    stop: Callable[[], None] = lambda: None
+
+
+@contextlib.contextmanager
+def shared(arrival: Arrival, miss: Miss, lease_key: str | None) -> Iterator[Sharing]:
+    """Waits for any process that holds the lease, and holds it for the block. With no key, nothing is shared."""
+    if lease_key is None:
+        yield Sharing(miss)
+        return
+    with contextlib.ExitStack() as held:
+        lease = held.enter_context(stores.lease(lease_key, ranks.longest_wait()))
+        # Frames that differ may yet have one graph. A holder that was too slow once is not waited for again.
+        for_graph = functools.partial(stores.lease, wait=ranks.longest_wait())
+        # Even without a wait: the holder may have finished since the first look.
+        yield Sharing(
+            search.find_new(arrival, miss), contextlib.nullcontext if lease.timed_out else for_graph, held.close
+        )
+
+
+def compile_or_await(arrival: Arrival, miss: Miss) -> Answer:
+    """Compiles the frame. Of the processes that miss on the same thing, one does so, and the others load the result."""
+    key = None if arrival.cache is None else faults.caught(lambda: _lease_key(arrival, miss.query), [])
+    with shared(arrival, miss, key) as sharing:
+        if not isinstance(found := sharing.found, Miss):
+            return found
+        why = misses.explain(arrival, found)
+        request = _request(arrival, found, why)
+        request = dataclasses.replace(request, lease=sharing.lease_graph, stop_sharing=sharing.stop)
+        traced = arrival.options.compiler.trace(found.query, arrival.dynamo_args, arrival.is_top, request)
+        _adopt(arrival, found, request, traced)
+        report(arrival, traced, why, wanted_compile=True)
+        return Ready(traced.verdict)
+
+
+def _lease_key(arrival: Arrival, query: Query) -> str:
+    state = sorted((query.options | query.ambient).items())
+    machine = (version.torch_build(), settings.current().target)
+    return of_inputs(arrival.identity.key, query.code, repr(arrival.calls.signature), state, machine)
+
+
+def _request(arrival: Arrival, miss: Miss, why: Explanation) -> CompileRequest:
+    earlier = [*arrival.state.served_bodies(), *why.other_shapes]
+    if why.same_shapes is not None and not kernels.has_compiler():
+        # Only the graph that is stored will do, so this is traced as that was, whatever the profile says by now.
+        earlier, steering = [*earlier, why.same_shapes], Steering()
+    else:
+        chooses_dynamic = arrival.options.arguments.get("dynamic") is None
+        profiled = faults.or_warn(lambda: guidance.steering_for(arrival.frame, arrival.calls, chooses_dynamic))
+        steering = profiled or Steering()
+    steering.least_recompile_limit = max(steering.least_recompile_limit, arrival.options.recompile_limit)
+    return CompileRequest(arrival.cache, earlier, steering, why.reason is Reason.NEW, reuse=not miss.is_quarantined)
+
+
+def _adopt(arrival: Arrival, miss: Miss, request: CompileRequest, traced: TraceResult) -> None:
+    if traced.verdict.guarded_code is not None:
+        earlier = [body.seen_sizes for body in request.earlier]
+        faults.or_warn(lambda: guidance.learn(arrival.calls, request.steering, earlier, traced.seen_sizes))
+        variants.register(arrival, traced.verdict, traced.entry, miss.candidates)
+    if traced.key:
+        # Should this process bind the entry later, for other objects, that is no further variant.
+        arrival.state.note_served(traced.key, None)
+
+
+def costs(arrival: Arrival, traced: TraceResult) -> dict[str, Any]:
+    """Returns the fields that the event of any trace has."""
+    return {"seconds": round(arrival.seconds(), 2), "saved": traced.saved, "kernels_built": traced.kernels_built}
+
+
+def report(arrival: Arrival, traced: TraceResult, why: Explanation, wanted_compile: bool) -> None:
+    """Reports a miss that has cost a trace, and the faults that the trace met."""
+    if traced.outcome is not None:
+        if traced.unstored and all(isinstance(error, NewerFormat) for error in traced.errors):
+            why.reason = Reason.UNSUPPORTED
+        elif traced.outcome is not Outcome.GRAPH_HIT and (later := faults.passed_over(traced.errors)):
+            # A graph or a kernel that is stored could not be used, which cost more than the entry's difference.
+            why = Explanation(Reason.RELEASE, list(dict.fromkeys([*why.differences, *later])))
+        if any(map(faults.is_damage, traced.errors)):
+            why.reason = Reason.DAMAGED
+        misses.report(arrival, traced.outcome, why, unstored=traced.unstored, **costs(arrival, traced))
+    for error in traced.errors:
+        stores.report_fault(error)
+    if traced.outcome is Outcome.EAGER_FALLBACK and wanted_compile:
+        warn_once(
+            "compiler",
+            f"{arrival.name} runs eagerly: no stored entry fits it, and there is no C++ compiler here. "
+            "`preheat why` says what differs",
+        )

@@ -1,0 +1,115 @@
+"""What this process has done with one code object in one region."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from preheat.entry.records import Body
+from preheat.process import SharedState
+from preheat.profile.histogram import Signature
+from preheat.replay.lookup import Candidates, Explanation
+from preheat.runtime.serve import static_first
+from preheat.runtime.serve.static_first import DynamicVariant
+from preheat.store.cache import Cache
+
+# Like Dynamo's own overall limit: a frame whose guards keep failing must not collect variants for ever.
+_MAX_VARIANTS = 256
+_MAX_REMEMBERED_MISSES = 1024
+
+
+class _Listing(NamedTuple):
+    candidates: Candidates
+    time: float
+
+
+class FrameState:
+    """The evaluator keeps it beside the code's variants, so ``torch.compiler.reset()`` discards it.
+
+    Its lock is held for a few operations on its own tables, and never while a store is read or other code runs.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.loaded_variants = 0
+        self.dynamic: tuple[DynamicVariant, ...] = ()
+        # Calls that were refused after a trace, each under the key of the older entry that it did not confirm.
+        self.refused: dict[Hashable, Explanation] = {}
+        # By lookup key: one code object, such as a decorator's wrapper, can be the frame of many models.
+        self._listings: dict[str, _Listing] = {}
+        # By entry key. An entry that this process traced has no body here, since Dynamo knows its sizes.
+        self._served: dict[str, Body | None] = {}
+        self._missed: set[Hashable] = set()
+        _FrameStates.get().all.add(self)
+
+    @property
+    def is_full(self) -> bool:
+        return self.loaded_variants >= _MAX_VARIANTS
+
+    def candidates(self, cache: Cache, key: str, max_age: float) -> tuple[Candidates, bool]:
+        """Returns the entries under a key for one lookup to use, and whether the store was listed for this."""
+        known = self._listings.get(key)
+        is_known = known is not None and known.candidates.cache is cache
+        candidates = Candidates(cache, key, known.candidates.all if known and is_known else ())
+        if known and is_known and time.monotonic() - known.time < max_age:
+            self._listings[key] = _Listing(candidates, known.time)
+            return candidates, False
+        candidates.refresh()
+        self._listings[key] = _Listing(candidates, time.monotonic())
+        return candidates, True
+
+    def note_served(self, key: str, body: Body | None) -> bool:
+        """Notes that an entry serves this frame. Returns False if it has before, for the same or other objects."""
+        with self.lock:
+            is_new = key not in self._served
+            self._served[key] = body
+        return is_new
+
+    def note_loaded(self) -> None:
+        with self.lock:
+            self.loaded_variants += 1
+
+    def note_dynamic(self, variant: DynamicVariant) -> None:
+        with self.lock:
+            self.dynamic += (variant,)
+
+    def note_miss(self, call: Hashable) -> bool:
+        """Notes that a kind of call has missed. Returns False if it has before, or if too many have."""
+        with self.lock:
+            is_new = call not in self._missed and len(self._missed) < _MAX_REMEMBERED_MISSES
+            if is_new:
+                self._missed.add(call)
+        return is_new
+
+    def has_missed(self, call: Hashable) -> bool:
+        return call in self._missed
+
+    def served_bodies(self) -> list[Body]:
+        with self.lock:
+            return [body for body in self._served.values() if body is not None]
+
+    def has_static_variant(self, signature: Signature) -> bool:
+        return any(variant.excludes(signature) for variant in self.dynamic)
+
+    def has_unconfirmed_static(self, signature: Signature) -> bool:
+        listings = self._listings.copy().values()
+        return any(static_first.has_unconfirmed_static(each.candidates, signature) for each in listings)
+
+    def notice_new_entries(self) -> None:
+        """Makes the dynamic variants turn down the sizes of static ones that were stored since they were loaded."""
+        for key, listing in self._listings.copy().items():
+            candidates, _ = self.candidates(listing.candidates.cache, key, max_age=0)
+            for variant in self.dynamic:
+                variant.exclude_sizes_of(candidates.all)
+
+
+class _FrameStates(SharedState):
+    def __init__(self) -> None:
+        self.all: weakref.WeakSet[FrameState] = weakref.WeakSet()
+
+    def after_fork(self) -> None:
+        for state in self.all:
+            state.lock = threading.RLock()

@@ -1,0 +1,47 @@
+"""Says why a frame has missed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preheat.counters import Outcome, Reason
+from preheat.errors import Untrusted
+from preheat.host import events, stores
+from preheat.replay.lookup import Explanation
+from preheat.runtime.serve import faults
+from preheat.runtime.serve.answers import Miss
+from preheat.runtime.serve.arrival import Arrival
+from preheat.store import journal
+
+_DOUBT = "another thread was compiling meanwhile, which may be the only cause"
+
+
+def explain(arrival: Arrival, miss: Miss) -> Explanation:
+    """Returns how the nearest stored entry differs, or what kept an entry from being tried."""
+    nearest, candidates = Explanation(Reason.NEW), miss.candidates
+    met: list[Exception] = []
+    if candidates is not None:
+        nearest = faults.caught(lambda: candidates.explain(miss.query), [] if miss.is_doubtful else met) or nearest
+        met += candidates.take_faults()
+        faults.report(met)
+    met = [*miss.faults, *met]
+    if miss.is_quarantined:
+        return Explanation(Reason.QUARANTINED, ["--check found it wrong, and quarantined it"])
+    if untrusted := [fault for fault in met if isinstance(fault, Untrusted)]:
+        stores.report_fault(untrusted[0])
+        if nearest.reason is Reason.NEW:
+            return Explanation(Reason.UNTRUSTED, ["its stored entry is not signed by a trusted key"])
+    if nearest.reason is Reason.NEW and (later := faults.passed_over(met)):
+        return Explanation(Reason.RELEASE, later)
+    if nearest.reason is Reason.NEW and arrival.cache is not None and (outage := arrival.cache.outage) is not None:
+        return Explanation(Reason.REMOTE, [f"the local store had no entry, and the remote one {outage}"])
+    if damage := [str(fault) for fault in met if faults.is_damage(fault)]:
+        return Explanation(Reason.DAMAGED, [f"it is damaged: {damage[0]}"], nearest.other_shapes, nearest.same_shapes)
+    nearest.differences += [_DOUBT] if miss.is_doubtful else []
+    return nearest
+
+
+def report(arrival: Arrival, outcome: Outcome, why: Explanation, **details: Any) -> journal.Event:
+    event = events.make(arrival.name, outcome, why.reason, differences=why.differences, **details)
+    events.report(event)
+    return event

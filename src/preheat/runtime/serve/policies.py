@@ -1,0 +1,189 @@
+"""What a hit and a miss lead to. Each value of ``on_miss`` is one small class.
+
+The modules that trace are imported where they are needed, since they import Dynamo.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from preheat import settings
+from preheat.compat import dynamo_if_loaded
+from preheat.compat.evaluator import Verdict
+from preheat.counters import Outcome
+from preheat.errors import CacheMiss, PreheatError
+from preheat.host import stores
+from preheat.replay import frames
+from preheat.replay.lookup import Candidate, Explanation
+from preheat.runtime.observe.rehearsers import Rehearsers
+from preheat.runtime.serve import faults, misses, search, variants
+from preheat.runtime.serve.answers import EAGER_ONCE, NEVER_COMPILE, Answer, Hit, Miss, Ready
+from preheat.runtime.serve.arrival import Arrival
+from preheat.store import journal
+
+if TYPE_CHECKING:
+    from preheat.runtime.serve.confirmation import Attempt
+
+
+class Policy(abc.ABC):
+    # Whether a compiler may be run.
+    may_build = False
+    # The seconds for which a listing of the stores is used again.
+    max_listing_age = 0.0
+
+    def on_hit(self, arrival: Arrival, hit: Hit) -> Verdict:
+        variants.count_hit(arrival, hit.candidate)
+        if hit.candidate.entry.program and settings.current().check:
+            from preheat.runtime.serve import verification
+
+            return verification.compile_beside(arrival, hit.candidate)
+        arrival.state.note_loaded()
+        variants.register(arrival, hit.verdict, hit.candidate.entry, hit.candidates)
+        return hit.verdict
+
+    def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
+        if miss.unconfirmed is None:
+            if is_left_alone(arrival, miss):
+                return NEVER_COMPILE
+            if not self.needs_turn(miss):
+                return self.decide(arrival, miss)
+        with search.turn_to_trace(arrival, miss) as found:
+            if not isinstance(found, Miss):
+                return found
+            return self.decide(arrival, found) if found.unconfirmed is None else self.confirm(arrival, found)
+
+    def needs_turn(self, miss: Miss) -> bool:
+        """Returns whether ``decide`` must wait until no other thread traces."""
+        return False
+
+    @abc.abstractmethod
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        """Answers a frame that Dynamo would trace, and that no entry of any recorder fits."""
+
+    def confirm(self, arrival: Arrival, miss: Miss) -> Answer:
+        """Answers a frame that only an entry of an older recorder fits. Every policy allows it one trace."""
+        from preheat.runtime.serve import confirmation
+
+        attempt = confirmation.attempt(arrival, miss, self.may_build)
+        if not isinstance(attempt, confirmation.Attempt):
+            return attempt
+        return self.on_confirmed(attempt) if attempt.is_confirmed else self.on_unconfirmed(attempt)
+
+    def on_confirmed(self, attempt: Attempt) -> Answer:
+        attempt.adopt()
+        attempt.report_confirmed()
+        return Ready(attempt.traced.verdict)
+
+    def on_unconfirmed(self, attempt: Attempt) -> Answer:
+        attempt.accept_as_miss(self.may_build)
+        return Ready(attempt.traced.verdict)
+
+
+def is_left_alone(arrival: Arrival, miss: Miss) -> bool:
+    """Returns whether Dynamo would skip the frame. If it always would, that is stored for the next process."""
+    compiler = arrival.options.compiler
+    if not compiler.never_traces(arrival.frame):
+        return compiler.would_skip(arrival.frame, arrival.is_top)
+    if arrival.cache is not None:
+        try:
+            compiler.remember_skip(miss.query, arrival.cache)
+        except (OSError, PreheatError) as fault:
+            stores.report_fault(fault)
+    return True
+
+
+class Compile(Policy):
+    """``on_miss="compile"``: the call waits for a compile, by this process or by another."""
+
+    may_build = True
+
+    def needs_turn(self, miss: Miss) -> bool:
+        return True
+
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        from preheat.runtime.serve import compilation
+
+        return compilation.compile_or_await(arrival, miss)
+
+
+class Eager(Policy):
+    """``on_miss="eager"``: the call runs as plain Python. Each kind of call is reported once."""
+
+    max_listing_age = 5.0
+
+    def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
+        if miss.unconfirmed is None and arrival.state.has_missed(frames.call_signature(arrival.frame)):
+            return EAGER_ONCE
+        return super().on_miss(arrival, miss)
+
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        if arrival.state.note_miss(frames.call_signature(arrival.frame)):
+            misses.report(arrival, Outcome.EAGER_FALLBACK, misses.explain(arrival, miss))
+        return EAGER_ONCE
+
+
+class _Refusal(Policy):
+    """Ends the call with an error."""
+
+    def needs_turn(self, miss: Miss) -> bool:
+        # An error cannot be taken back, so the miss has to be certain.
+        return miss.is_doubtful
+
+    @abc.abstractmethod
+    def refuse(self, arrival: Arrival, why: Explanation) -> Answer: ...
+
+    def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
+        if miss.unconfirmed and (why := arrival.state.refused.get(_refusal_key(arrival, miss.unconfirmed))):
+            return self.refuse(arrival, why)
+        return super().on_miss(arrival, miss)
+
+    def on_unconfirmed(self, attempt: Attempt) -> Answer:
+        why, arrival = attempt.explain(), attempt.arrival
+        for error in attempt.traced.errors:
+            stores.report_fault(error)
+        why.differences += faults.passed_over(attempt.traced.errors)
+        # So that the same call is refused again without another trace.
+        arrival.state.refused[_refusal_key(arrival, attempt.older)] = why
+        return self.refuse(arrival, why)
+
+
+def _refusal_key(arrival: Arrival, older: Candidate) -> Hashable:
+    return older.key, frames.call_signature(arrival.frame)
+
+
+class Raise(_Refusal):
+    """``on_miss="error"``: the call raises ``CacheMiss``."""
+
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        return self.refuse(arrival, misses.explain(arrival, miss))
+
+    def refuse(self, arrival: Arrival, why: Explanation) -> Answer:
+        causes = journal.causes(misses.report(arrival, Outcome.ERROR, why))
+        raise CacheMiss("\n  ".join([f"no stored entry fits {arrival.name}, and on_miss is 'error'", *causes]))
+
+
+class FailOnRecompile(_Refusal):
+    """torch's stance of that name: the frame goes to Dynamo, which raises its own error."""
+
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        return Ready(arrival.options.compiler.unrecorded(arrival.frame, arrival.dynamo_args, arrival.is_top))
+
+    def refuse(self, arrival: Arrival, why: Explanation) -> Answer:
+        # torch's error cannot hold our reason.
+        misses.report(arrival, Outcome.ERROR, why)
+        return Ready(arrival.options.compiler.unrecorded(arrival.frame, arrival.dynamo_args, arrival.is_top))
+
+
+_BY_SETTING: dict[str, Policy] = {"compile": Compile(), "eager": Eager(), "error": Raise()}
+_BY_STANCE: dict[str, Policy] = {"eager_on_recompile": Eager(), "fail_on_recompile": FailOnRecompile()}
+# Under any other stance, a call is left to torch.compile.
+STANCES = ("default", *_BY_STANCE)
+
+
+def in_force(on_miss: str | None) -> Policy:
+    """Returns the policy for this thread now. ``on_miss`` is the argument of ``preheat.compile``."""
+    if (rehearser := Rehearsers.get().current()) is not None and rehearser.is_build:
+        return _BY_SETTING["compile"]
+    return _BY_STANCE.get(dynamo_if_loaded.stance()) or _BY_SETTING[on_miss or settings.current().on_miss]

@@ -1,0 +1,109 @@
+"""The frame callback. torch's evaluator calls it for each frame that none of its loaded variants fits."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from preheat.bundle import usage
+from preheat.compat import dynamo_if_loaded
+from preheat.compat.evaluator import Frame, Verdict
+from preheat.host import stores
+from preheat.process import SharedState
+from preheat.replay import frames, verdict
+from preheat.replay.report_hooks import ReportHooks
+from preheat.runtime.serve import known_code, policies, search
+from preheat.runtime.serve.answers import Hit, Miss, Ready, Skip
+from preheat.runtime.serve.arrival import Arrival, CompileOptions
+from preheat.runtime.serve.frame_state import FrameState
+from preheat.runtime.serve.policies import Policy
+from preheat.runtime.serve.turn import Turn
+from preheat.store.cache import Cache
+
+
+class Region:
+    """All code that is compiled with one set of arguments. The evaluator keeps variants apart by this object.
+
+    ``policy`` and ``cache`` are asked at each lookup, since settings and stances change while a program runs.
+    """
+
+    def __init__(
+        self,
+        options: CompileOptions,
+        policy: Callable[[], Policy],
+        cache: Callable[[], Cache | None] = stores.current,
+    ) -> None:
+        self.options = options
+        self.policy = policy
+        self.cache = cache
+        self._states: weakref.WeakValueDictionary[int, FrameState] = weakref.WeakValueDictionary()
+
+    def serve(self, arrival: Arrival) -> Verdict:
+        """The main path: looks the frame up, and lets the policy decide what comes of that."""
+        policy = self.policy()
+        found = search.find(arrival, policy.max_listing_age)
+        match policy.on_miss(arrival, found) if isinstance(found, Miss) else found:
+            case Hit() as hit:
+                return policy.on_hit(arrival, hit)
+            case Skip(answer) | Ready(answer):
+                return answer
+
+    def __call__(self, frame: Frame, cache_entry: Any, kept_by_evaluator: dict[Any, Any]) -> Verdict:
+        code, dynamo_args = frame.f_code, (cache_entry, kept_by_evaluator)
+        if known_code.is_never_compiled(frame):
+            return verdict.skip(always=True)
+        # Dynamo looks for this caller itself, but would find us instead.
+        if sys._getframe(1).f_code.co_name == "nonrecursive_disable_wrapper":
+            return verdict.skip(always=False)
+        known_code.note_visit(code)
+        is_top = known_code.is_top(code)
+        if not is_top and not frames.may_use_tensors(frame):
+            return verdict.skip(always=True)
+        if torch._C._len_torch_dispatch_stack() or dynamo_if_loaded.setting("disable"):
+            with Turn.get().taken():
+                return self.options.compiler.unrecorded(frame, dynamo_args, is_top)
+        usage.start()
+        with ReportHooks.get().own_work():
+            state = self._state_in(kept_by_evaluator)
+            answer = self.serve(Arrival(frame, dynamo_args, is_top, self.options, self.cache(), state))
+        if answer.guarded_code is not None:
+            dynamo_if_loaded.note_origin(answer.guarded_code.code, code)
+        return answer
+
+    def _state_in(self, kept_by_evaluator: dict[Any, Any]) -> FrameState:
+        key = ("preheat", id(self))
+        state: FrameState = kept_by_evaluator.get(key) or kept_by_evaluator.setdefault(key, FrameState())
+        self._states[id(state)] = state
+        return state
+
+    def frame_states(self) -> list[FrameState]:
+        return [state for reference in self._states.valuerefs() if (state := reference()) is not None]
+
+
+class _Regions(SharedState):
+    def __init__(self) -> None:
+        self.all: list[tuple[str | None, Region]] = []
+        self.lock = threading.RLock()
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+
+
+def region_for(arguments: Mapping[str, Any], on_miss: str | None) -> Region:
+    """Returns the one region for these arguments, so that compiling a function again finds its variants."""
+    regions = _Regions.get()
+    with regions.lock:
+        for chosen, region in regions.all:
+            known = region.options.arguments
+            # The text tells 1 from True, which compare equal.
+            if chosen == on_miss and repr(known) == repr(arguments) and known == arguments:
+                return region
+        region = Region(CompileOptions(arguments), functools.partial(policies.in_force, on_miss))
+        regions.all.append((on_miss, region))
+        return region

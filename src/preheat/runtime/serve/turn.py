@@ -1,0 +1,49 @@
+"""The turn to trace, which one thread has at a time. A lookup never waits for it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from preheat.process import SharedState
+
+
+class Turn(SharedState):
+    """Tracing patches torch for every thread. So this also tells a lookup whether it may have seen such patches."""
+
+    def __init__(self) -> None:
+        # How often a thread has finished changing torch.
+        self.changes = 0
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._changing: list[int] = []
+
+    @contextlib.contextmanager
+    def changing_torch(self) -> Iterator[None]:
+        changing, thread = self._changing, threading.get_ident()
+        changing.append(thread)
+        try:
+            yield
+        finally:
+            self.changes += 1
+            changing.remove(thread)
+
+    @contextlib.contextmanager
+    def taken(self, timeout: float = -1) -> Iterator[bool]:
+        """Yields True with the turn held, or False once ``timeout`` has passed. A thread can take it again."""
+        lock = self._lock
+        if not lock.acquire(timeout=timeout):
+            yield False
+            return
+        try:
+            with self.changing_torch():
+                yield True
+        finally:
+            lock.release()
+
+    def was_disturbed_since(self, changes: int) -> bool:
+        """Returns whether another thread is changing torch, or any has done so since ``changes`` was read."""
+        return bool(set(self._changing) - {threading.get_ident()}) or self.changes != changes

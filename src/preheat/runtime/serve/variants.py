@@ -1,0 +1,33 @@
+"""Makes a variant that was loaded or traced one of this process's."""
+
+from __future__ import annotations
+
+from preheat.compat.evaluator import Verdict
+from preheat.counters import Outcome
+from preheat.entry.records import Entry
+from preheat.host import events
+from preheat.replay.lookup import Candidate, Candidates
+from preheat.runtime.serve import faults
+from preheat.runtime.serve.arrival import Arrival
+from preheat.runtime.serve.static_first import DynamicVariant
+
+
+def register(arrival: Arrival, verdict: Verdict, entry: Entry | None, candidates: Candidates | None) -> None:
+    """Has the variant count its calls for the profile, and turn down the sizes that a static variant is stored for."""
+    guards = verdict.guarded_code.guard_manager
+
+    def add_guards() -> None:
+        arrival.calls.count_through(lambda it: guards.root.add_epilogue_lambda_guard(it, ["preheat's recording"], None))
+        if entry is not None and entry.dynamic_dims and candidates is not None:
+            arrival.state.note_dynamic(variant := DynamicVariant(guards, entry))
+            variant.exclude_sizes_of(candidates.all, but=arrival.calls.signature)
+
+    faults.or_warn(add_guards)
+
+
+def count_hit(arrival: Arrival, candidate: Candidate) -> None:
+    """Reports a direct hit, unless the entry has served this frame before or has no graph."""
+    if arrival.state.note_served(candidate.key, candidate.body) and candidate.entry.program:
+        seconds = round(arrival.seconds(), 3)
+        saved = round(max(0, candidate.entry.seconds - seconds), 2)
+        events.report(events.make(arrival.name, Outcome.DIRECT_HIT, seconds=seconds, saved=saved))

@@ -1,0 +1,1 @@
+"""Stores that are reached over the network."""

@@ -1,0 +1,66 @@
+"""Makes a forked child's requests to an object store in a new process, since obstore does not survive a fork."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from preheat.errors import StoreError
+
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from preheat.store.servers.relay import serve; serve()"
+
+
+class Relay:
+    """The process ends when its input does, which is when we do."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        self._lock = threading.Lock()
+        # A session of its own: after Ctrl-C, there may still be uploads to finish.
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        # Not as an argument, which any user could read.
+        self.call("open", url, timeout)
+
+    def call(self, method: str, *arguments: object) -> Any:
+        requests, answers = self._process.stdin, self._process.stdout
+        assert requests is not None and answers is not None
+        with self._lock:
+            try:
+                pickle.dump((method, arguments), requests)
+                requests.flush()
+                answer = pickle.load(answers)
+            except (OSError, EOFError, pickle.UnpicklingError):
+                raise StoreError("the process that reaches it for this forked one has ended") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def serve() -> None:
+    from preheat.store.servers.cloud import CloudStore
+
+    store = None
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            method, arguments = pickle.load(sys.stdin.buffer)
+            answer: object = None
+            try:
+                if method == "open":
+                    store = CloudStore(*arguments)
+                elif method == "scan":
+                    answer = list(getattr(store, method)(*arguments))
+                else:
+                    answer = getattr(store, method)(*arguments)
+            except (StoreError, OSError) as error:
+                answer = error
+            pickle.dump(answer, sys.stdout.buffer)
+            sys.stdout.buffer.flush()

@@ -1,0 +1,120 @@
+"""Puts torch's own caches in memory, and hides the compiler, for the time of a sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._inductor import config
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.utils import clear_caches
+
+from preheat.compat import patches
+from preheat.entry.digest import of_inputs
+from preheat.process import SharedState
+from preheat.testing.tier import Tier
+
+_LOCAL_CACHES = {"LocalAutotuneCache": "autotune"}
+_REMOTE_CACHES = {
+    "RemoteFxGraphCache": "fx_graph",
+    "RemoteAOTAutogradCache": "aot_autograd",
+    "RemoteDynamoPGOCache": "dynamo_pgo",
+    "RemoteAutotuneCache": "autotune",
+    "RemoteBundledAutotuneCache": "bundled_autotune",
+    # The base class, for any cache that a later torch or a library adds.
+    "RedisRemoteCache": "other",
+}
+_INDUCTOR_SWITCHES = (
+    "fx_graph_cache",
+    "fx_graph_remote_cache",
+    "autotune_local_cache",
+    "autotune_remote_cache",
+    "bundled_autotune_remote_cache",
+)
+_AUTOGRAD_SWITCHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
+_GRAPH_FOLDERS = ("fxgraph", "aotautograd", "dynamo")
+
+
+class _Backend:
+    def __init__(self, tier: Tier, kind: str) -> None:
+        self._tier = tier
+        self._kind = kind
+
+    def _key(self, key: str) -> str:
+        return f"{self._kind}/torch/{of_inputs(key)}"
+
+    def get(self, key: str) -> bytes | None:
+        return self._tier.get(self._key(key))
+
+    def put(self, key: str, data: bytes) -> None:
+        self._tier._shown_as[self._key(key)] = key
+        self._tier.put(self._key(key), data)
+
+
+class _BuildFolder(SharedState):
+    """One for the whole process: Inductor goes on using a kernel that it has loaded, and preheat reads its file."""
+
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self.maker = 0
+
+    def at_exit(self) -> None:
+        if self.path is not None and os.getpid() == self.maker:
+            shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _build_folder() -> Path:
+    folder = _BuildFolder.get()
+    if folder.path is None:
+        folder.path, folder.maker = Path(tempfile.mkdtemp(prefix="preheat-sandbox-")), os.getpid()
+    return folder.path
+
+
+def forget_compiles() -> None:
+    torch.compiler.reset()
+    clear_caches()
+
+
+@contextlib.contextmanager
+def _graph_caches_empty() -> Iterator[None]:
+    folders = [_build_folder() / name for name in _GRAPH_FOLDERS]
+    with tempfile.TemporaryDirectory(dir=_build_folder()) as aside:
+        moved = [(folder.rename(Path(aside, folder.name)), folder) for folder in folders if folder.exists()]
+        try:
+            yield
+        finally:
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+            for kept, folder in moved:
+                kept.rename(folder)
+
+
+def folder_variables() -> dict[str, str]:
+    return {"TORCHINDUCTOR_CACHE_DIR": str(_build_folder()), "TRITON_CACHE_DIR": str(_build_folder() / "triton")}
+
+
+@contextlib.contextmanager
+def caches_replaced(local: Tier, remote: Tier) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_graph_caches_empty())
+        for tier, caches in ((local, _LOCAL_CACHES), (remote, _REMOTE_CACHES)):
+            for name, kind in caches.items():
+                backend = functools.partial(_Backend, tier, kind)
+                stack.enter_context(patches.CACHE_BACK_ENDS[name].replaced(backend))
+        # Patched to what they are, so that whatever a test sets them to is undone.
+        for module, names in ((config, _INDUCTOR_SWITCHES), (functorch_config, _AUTOGRAD_SWITCHES)):
+            stack.enter_context(module.patch({name: getattr(module, name) for name in names}))
+        yield
+
+
+def no_compiler() -> contextlib.AbstractContextManager[Any]:
+    return patches.FIND_COMPILER.replaced(mock.Mock(side_effect=InvalidCxxCompiler))

@@ -1,0 +1,188 @@
+"""How reports add up, and what they are written as."""
+
+import csv
+import html.parser
+import io
+import json
+import os
+import random
+import shutil
+import subprocess
+
+import pytest
+from support import PRELUDE
+
+from preheat import cli, report
+from preheat.report import Report, ReportError
+from preheat.report.rows import Eager, Graph, Kind, Line, Rank, Served, Work
+
+HOSTILE = "=cmd|'<script>alert(1)</script><img src=x>\"\x1b[2J\u202e{{ 7 * 7 }}"
+
+
+def example(seed=0, text="f", seconds=7):
+    """Its times are whole numbers, so that sums do not depend on their order."""
+    draw = random.Random(seed).randrange
+    graph = Graph(id=str(draw(3)), name=text, file=text, calls=2, forward=Work(6, 3.0, 300), bytes=50)
+    said = dict.fromkeys(("file", "function", "source", "reason", "detail", "hint"), text)
+    cause = Line(text, 2, text, text)
+    eager = Eager(
+        **said,
+        line=draw(3),
+        kind=Kind.BREAK,
+        cause=cause,
+        operators=4,
+        seconds=float(seconds),
+        flops=100,
+        calls={text: 4},
+    )
+    return Report(
+        graphs=[graph],
+        uncaptured=[eager],
+        ranks=[Rank(job=text, rank=rank, in_graphs=graph.work, total=graph.work + eager.work) for rank in (draw(3), 9)],
+        timeline=[Served(start=float(seed), seconds=1.0, frame=text, outcome=text, reason=text, causes=[text])],
+        misses={text: 1},
+        histograms={text: {text: [(size, 1 + draw(9)) for size in range(draw(5), 60, 2)]}},
+        uncounted=[text],
+        notes=[text],
+    )
+
+
+def test_reports_add_up_in_any_order_and_through_json(tmp_path):
+    parts = [example(seed) for seed in range(12)]
+    whole = sum(parts)
+    assert (whole.in_graphs, whole.total) == (Work(72, 36.0, 3600), Work(120, 120.0, 4800))
+    assert (len(whole.graphs), whole.graph_calls, whole.operators_fused, whole.misses) == (3, 24, 48, {"f": 12})
+    assert sum(calls for _, calls in whole.histograms["f"]["f"]) == sum(
+        calls for part in parts for _, calls in part.histograms["f"]["f"]
+    )
+    for seed in range(5):
+        random.Random(seed).shuffle(parts)
+        sum(parts[:5]).save(tmp_path / "first.json")
+        assert (sum(parts[5:]) + report.load(tmp_path / "first.json")).to_json() == whole.to_json()
+    data = json.loads(whole.to_json())
+    assert data["captured"] == {"operators": 0.6, "time": 0.3, "flops": 0.75}
+    ranked = sum(example(text=name, seconds=seconds) for name, seconds in (("a", 2), ("b", 9), ("c", 5)))
+    assert [row["function"] for row in json.loads(ranked.to_json())["uncaptured"]] == ["b", "c", "a"]
+
+
+def test_empty_report_has_every_form():
+    assert json.loads(Report().to_json())["captured"] == {"operators": 0, "time": 0, "flops": 0}
+    assert "Nothing ran under torch.compile" in Report().to_html()
+    assert "0 graphs" in str(Report()) and Report().to_csv().count("\n") == 5
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), {}, ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        for name, value in attributes:
+            self.attributes.setdefault(name, set()).add(value)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_names_stay_text():
+    hostile = example(text=HOSTILE)
+    page, harmless = Page(hostile.to_html()), Page(example().to_html())
+    assert (page.tags, page.attributes.keys()) == (harmless.tags, harmless.attributes.keys())
+    assert HOSTILE in page.text and not page.tags & {"script", "link", "img"} and "src" not in page.attributes
+    assert Page(hostile._repr_html_()).tags == {"iframe"}
+    assert all(char.isprintable() for char in str(hostile).replace("\n", "")) and "\\x1b[2J" in str(hostile)
+    rows = list(csv.DictReader(io.StringIO(hostile.to_csv())))
+    assert not any(cell.startswith("=") or "\x1b" in cell for row in rows for cell in row.values())
+    assert rows[-1]["source"].startswith("'=cmd") and float(rows[1]["share_flops"]) == 0.75
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        ("<html>", "not a report"),
+        ("{}", "not a report"),
+        ('{"version": 1, "uncaptured": [{"kind": 3}]}', "not a report"),
+        ('{"version": 2, "uncaptured": []}', "upgrade preheat"),
+    ],
+)
+def test_file_that_is_no_report_is_refused(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "saved.json").write_text(content)
+    with pytest.raises(ReportError, match=message):
+        report.load(tmp_path / "saved.json")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("--fail-under 0.75 --fail-under operators=60%", 0, ""),
+        ("--fail-under 76", 1, "75.0% of the FLOPs"),
+        ("--fail-under 0.5 --fail-under time=0.5", 1, "30.0% of the time"),
+        ("-o .", 2, "it is a folder"),
+        ("-o train.py", 2, "will not write"),
+        ("--json a.json/b.json", 2, "no folder"),
+        ("--json x --csv x", 2, "a file of their own"),
+    ],
+)
+def test_command_combines_and_gates(tmp_path, monkeypatch, capsys, arguments, status, message):
+    monkeypatch.chdir(tmp_path)
+    example(1).save("a.json"), example(2).save("b.json")
+    assert cli.main(["report", "--json", "both.json", *arguments.split(), "--combine", "a.json", "b.json"]) == status
+    assert message in capsys.readouterr().err
+    assert status == 2 or report.load("both.json").graph_calls == 4
+
+
+@pytest.mark.parametrize("share", ["101", "-1", "nan", "speed=0.5", "much"])
+def test_bad_share_is_refused(capsys, share):
+    with pytest.raises(SystemExit):
+        cli.main(["report", f"--fail-under={share}", "app.py"])
+    assert "expected a share" in capsys.readouterr().err
+
+
+# The page allows no script, so another one holds it in frames and measures it.
+MEASURING = """<!doctype html><body onload="
+  const found = [...document.querySelectorAll('iframe')].map(({contentDocument: page}) => ({
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    loaded: page.defaultView.performance.getEntriesByType('resource').length,
+    background: page.defaultView.getComputedStyle(page.body).backgroundColor,
+    sections: [...page.querySelectorAll('section')].filter(it => it.offsetHeight > 50).map(it => it.id),
+    bar: page.querySelector('.bar .graph').offsetWidth / page.querySelector('.bar').offsetWidth,
+    text: page.querySelector('#fixes').innerText,
+  }));
+  document.body.textContent = JSON.stringify(found)">
+<iframe src="page.html" style="width: 1200px; color-scheme: light"></iframe>
+<iframe src="page.html" style="width: 360px; color-scheme: dark"></iframe>
+"""
+
+
+@pytest.mark.libraries
+def test_page_of_a_real_model_opens_in_chromium(project, tmp_path):
+    pytest.importorskip("transformers")
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None:
+        pytest.skip("there is no Chromium on PATH")
+    source = (os.path.dirname(__file__), "..", "programs", "rerank.txt")
+    shutil.copy(os.path.join(*source), project.folder / "rerank.py")
+    saving = "report.save('page.html'), report.save('page.json')"
+    (project.folder / "app.py").write_text(f"{PRELUDE}with preheat.report.measure() as report: import rerank\n{saving}")
+    project.run("app.py", "eager", "32", "1")
+    (project.folder / "frames.html").write_text(MEASURING)
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'browser'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0) + ["--allow-file-access-from-files", "--dump-dom"]
+    opened = subprocess.run(
+        [browser, *flags, (project.folder / "frames.html").as_uri()], capture_output=True, text=True, timeout=120
+    )
+    wide, narrow = json.loads(Page(opened.stdout).text)
+    measured = report.load(project.folder / "page.json")
+    assert 0.2 < measured.captured.flops < 0.9 and not measured.notes
+    for view in (wide, narrow):
+        assert (view["overflow"], view["loaded"]) == (0, 0)
+        assert {"coverage", "fixes", "graphs", "timeline", "misses", "outside"} <= set(view["sections"])
+        assert view["bar"] == pytest.approx(measured.captured.flops, abs=0.02)
+        for shown in ("self.encoder(input_ids=tokens", "modeling_mixtral.py:", "similarity is under torch.compiler"):
+            assert shown in view["text"]
+    assert wide["background"] != narrow["background"]

@@ -1,0 +1,215 @@
+"""preheat.testing."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from support import clean_environment
+from torch._inductor import config, remote_cache
+
+import preheat
+from preheat import bundle, settings
+from preheat.host import stores
+from preheat.testing import Counts, Sandbox, Tier, assert_no_compiles
+
+
+def wave(x):
+    return x.sin() + 1
+
+
+def call_wave(compile=preheat.compile):
+    x = torch.arange(8.0)
+    torch.testing.assert_close(compile(wave)(x), wave(x))
+    return "done"
+
+
+def served(stats):
+    return stats.direct_hits, stats.graph_hits, stats.compiles, stats.eager_fallbacks
+
+
+@pytest.mark.preheat(strict=True)
+def test_a_new_machine_shares_the_remote_store_and_nothing_else(preheat_sandbox):
+    sandbox = preheat_sandbox
+    call_wave()
+    preheat.flush()
+    assert served(preheat.stats()) == (0, 0, 1, 0)
+    assert sandbox.local.counts("kernels").puts == sandbox.remote.counts("kernels").puts == 1
+    assert sandbox.local.keys("entries") == sandbox.remote.keys("entries") and sandbox.local.counts("entries").misses
+    sandbox.reset()
+
+    with assert_no_compiles():
+        there = sandbox.on_new_machine(call_wave, compiler=False)
+    assert there.value == "done" and served(there.stats) == (1, 0, 0, 0) and there.stats.remote_hits == 1
+    assert sandbox.remote.counts("entries") == Counts(hits=1) and sandbox.local.counts("entries") == Counts()
+    assert there.local.counts("entries").puts == 1 and served(preheat.stats()) == (0, 0, 1, 0)
+
+    sandbox.reset()
+    restarted = sandbox.on_new_machine(call_wave, compiler=False, local=there.local)
+    assert served(restarted.stats) == (1, 0, 0, 0) and sandbox.remote.counts("entries") == Counts()
+
+    for fault, cause in ((sandbox.remote.fail, "error"), (sandbox.remote.corrupt, "lying")):
+        with fault() as injected, pytest.warns(preheat.PreheatWarning) as warned:
+            cut_off = sandbox.on_new_machine(call_wave, compiler=False, strict=False)
+        assert injected.fired and served(cut_off.stats) == (0, 0, 0, 1) and cause in cut_off.stats.remote_failures
+        assert any("no C++ compiler" in str(each.message) for each in warned)
+
+
+@pytest.mark.preheat(strict=True, remote=False)
+def test_assert_no_compiles_names_what_was_compiled(preheat_sandbox):
+    with pytest.raises(AssertionError, match=r"wave ran eagerly\s+the store had no entry"), assert_no_compiles():
+        preheat_sandbox.on_new_machine(call_wave, on_miss="eager")
+    with pytest.raises(AssertionError, match="wave was compiled"), assert_no_compiles():
+        call_wave()
+    with assert_no_compiles():
+        call_wave()
+    with pytest.raises(AssertionError, match="Dynamo compiled 1 graph outside the store"), assert_no_compiles():
+        call_wave(lambda function: torch.compile(function, backend="eager"))
+
+    def retrace():
+        for key in preheat_sandbox.local.keys("entries"):
+            preheat_sandbox.local.delete(key)
+        return preheat_sandbox.on_new_machine(call_wave, local=preheat_sandbox.local, compiler=False).stats
+
+    with pytest.raises(AssertionError, match="wave was traced again"), assert_no_compiles():
+        retrace()
+    with assert_no_compiles(allow_graph_hits=True):
+        assert served(retrace()) == (0, 1, 0, 0)
+    with pytest.raises(KeyError), assert_no_compiles():
+        raise KeyError
+    assert preheat_sandbox.remote.counts() == Counts()
+
+
+def test_torch_s_remote_caches_are_in_memory_and_its_disk_caches_stay_behind(preheat_sandbox):
+    config.fx_graph_remote_cache = True
+    torch._functorch.config.enable_autograd_cache = False
+    call_wave(torch.compile)
+    assert preheat_sandbox.torch_remote.counts("fx_graph") == Counts(puts=1, misses=1)
+    preheat_sandbox.on_new_machine(lambda: call_wave(torch.compile))
+    assert preheat_sandbox.torch_remote.counts("fx_graph") == Counts(puts=1, hits=1, misses=1)
+    assert preheat_sandbox.torch_remote.keys("fx_graph")[0].startswith("pt2:fx-graph")
+
+
+@pytest.mark.parametrize(
+    ("cache", "tier", "kind"),
+    [
+        ("LocalAutotuneCache", "torch_local", "autotune"),
+        ("RemoteAutotuneCache", "torch_remote", "autotune"),
+        ("RemoteBundledAutotuneCache", "torch_remote", "bundled_autotune"),
+        ("RemoteAOTAutogradCache", "torch_remote", "aot_autograd"),
+        ("RemoteDynamoPGOCache", "torch_remote", "dynamo_pgo"),
+    ],
+)
+def test_clients_of_one_of_torch_s_caches_share_it(preheat_sandbox, cache, tier, kind):
+    writer, reader = (getattr(remote_cache, cache)("id") for _ in range(2))
+    assert reader.get("key") is None
+    writer.put("key", {"warps": 4})
+    assert reader.get("key") == {"warps": 4}
+    assert getattr(preheat_sandbox, tier).counts(kind) == preheat_sandbox.counts() == Counts(1, 1, 1)
+
+
+def test_a_sandbox_ignores_the_settings_outside_and_restores_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pyproject.toml").write_text(f'[tool.preheat]\non_miss = "error"\nremote = "{tmp_path}/remote"')
+    monkeypatch.setenv("PREHEAT_DIR", str(tmp_path / "real"))
+    monkeypatch.setenv("PREHEAT_READONLY", "1")
+
+    def state():
+        switches = config.fx_graph_cache, remote_cache.RemoteFxGraphCache.backend_override_cls
+        return (
+            dict(os.environ),
+            settings.layers(),
+            dict(settings._configured),
+            preheat.stats(),
+            switches,
+            bundle.kinds(),
+        )
+
+    with Sandbox():
+        pass
+    before = state()
+    with pytest.raises(KeyError), Sandbox(tag="mine") as sandbox:
+        now = settings.current()
+        assert (now.on_miss, now.readonly, now.remote, now.tag) == ("compile", False, None, "mine")
+        preheat.configure(verbose=True)
+        config.fx_graph_cache = not config.fx_graph_cache
+        bundle.register_kind("notes", restore=print)
+        bundle.record("notes", "a", b"b")
+        assert stores.current().local is sandbox.local
+        raise KeyError
+    with pytest.raises(preheat.SettingsError, match="no setting 'colour'"), Sandbox(colour="red"):
+        pass
+    assert state() == before and os.listdir(tmp_path) == ["pyproject.toml"]
+    assert len(sandbox.remote.keys("artifacts")) == 1
+
+
+def test_counts_compare_add_reset_and_print():
+    tier = Tier("local")
+    tier.put("entries/a/b", b"1")
+    tier.get("entries/a/b"), tier.get("blobs/a/b"), tier.list("entries/a"), tier.list("entries/none")
+    assert tier.counts("entries") == Counts(1, 1, 1) and tier.counts("graphs") == Counts()
+    assert tier.counts() == tier.counts("entries") + tier.counts("blobs") == sum([Counts(1, 1, 0), Counts(misses=2)])
+    assert str(tier).splitlines() == [
+        "local: puts: 1, hits: 1, misses: 2",
+        "  blobs: puts: 0, hits: 0, misses: 1",
+        "  entries: puts: 1, hits: 1, misses: 1",
+        "    entries/a/b",
+    ]
+    tier.reset()
+    assert tier.counts() == Counts() and tier.keys() == ["entries/a/b"]
+    tier.clear()
+    assert tier.keys() == []
+
+
+def test_counts_and_faults_are_exact_under_threads():
+    tier, failures = Tier(), []
+    fault = tier.fail(on="get", times=100)
+
+    def work(name):
+        for index in range(500):
+            tier.put(f"entries/{name}/{index}", b"x")
+            try:
+                tier.get(f"entries/{name}/{index}")
+            except OSError as error:
+                failures.append(error)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        threads = [threading.Thread(target=work, args=[name]) for name in range(8)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+    finally:
+        sys.setswitchinterval(interval)
+    assert tier.counts() == Counts(puts=4000, hits=3900) and len(failures) == fault.fired == 100
+
+
+def test_faults_keep_to_their_operation_kind_and_block(monkeypatch):
+    tier, slept = Tier(), []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    with tier.fail(TimeoutError("stalled"), on="put", kind="blobs"):
+        tier.put("entries/a/b", b"1234")
+        with pytest.raises(TimeoutError, match="stalled"):
+            tier.put("blobs/a/b", b"x")
+        assert tier.get("blobs/a/b") is None
+    tier.put("blobs/a/b", b"x")
+    tier.corrupt(times=1), tier.delay(2.5, on=["get"], times=2)
+    assert [tier.get("entries/a/b") for _ in range(3)] == [b"12", b"1234", b"1234"] and slept == [2.5, 2.5]
+    with pytest.raises(ValueError, match="no operation 'read'"):
+        tier.fail(on="read")
+
+
+def test_the_plugin_imports_torch_only_for_its_fixture_and_reports_on_failure(tmp_path):
+    (tmp_path / "test_user.py").write_text(
+        "import sys\n"
+        "def test_light(): assert not {'torch', 'msgspec'} & set(sys.modules)\n"
+        "def test_fails(preheat_sandbox):\n"
+        "    preheat_sandbox.local.put('entries/a/b', b'')\n"
+        "    assert False\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "preheat.testing.plugin", f"--basetemp={tmp_path}/base"]
+    environment = clean_environment() | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
+    assert "1 failed, 1 passed" in output and "  entries: puts: 1, hits: 0, misses: 0\n    entries/a/b" in output
