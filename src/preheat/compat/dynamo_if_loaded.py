@@ -45,6 +45,11 @@ def stance() -> str:
     return "default" if chosen is None else "forced back end" if chosen.backend is not None else str(chosen.stance)
 
 
+def raises_at_graph_breaks() -> bool:
+    """Says whether ``torch._dynamo.error_on_graph_break`` is in force."""
+    return bool(getattr(imports.loaded(UTILITIES), "_error_on_graph_break", False))
+
+
 def default_back_end() -> Any:
     registry = imports.loaded("torch._dynamo.backends.registry")
     return registry and registry.get_default_backend()

@@ -17,7 +17,7 @@ from torch._dynamo.variables.base import VariableTracker
 from preheat.compat import dynamo
 from preheat.errors import NotReplayable
 from preheat.record.account.calls import CallWatcher, OnReturn
-from preheat.record.account.containers import function_behind, method_name, program_frame
+from preheat.record.account.containers import method_name, program_frame, value_behind
 from preheat.replay.identity.fingerprint import NATIVE_CALLABLES
 
 # A smaller number is the hash of a number.
@@ -55,6 +55,8 @@ class Addresses:
     def note_call(self, tracer: Any, callee: Any, args: Any, kwargs: Any) -> OnReturn | None:
         if self.taken and self._holds_address(tracer, (*args, *kwargs.values())):
             self._note_use(callee.unwrap())
+        if method_name(callee) == "__hash__":
+            return lambda _: self.note_result(tracer.stack[-1] if tracer.stack else None)
         if "key" not in kwargs or not _is_ordering(callee):
             return None
         self._orderings += 1
@@ -70,7 +72,7 @@ class Addresses:
             computes = issubclass(type(owner.unwrap()), (variables.ConstantVariable, variables.TensorVariable))
         else:
             is_lazy = issubclass(type(callee), variables.LazyVariableTracker)
-            function = function_behind(callee)
+            function = value_behind(callee)
             is_traced = issubclass(type(callee), _TRACED_INTO) or (is_lazy and not _is_native(function))
             computes = not is_traced and not any(function is each for each in _HARMLESS_FUNCTIONS)
         self._is_misused |= computes
@@ -99,7 +101,7 @@ class Addresses:
 
 
 def _is_ordering(callee: Any) -> bool:
-    function = function_behind(callee)
+    function = value_behind(callee)
     return any(function is each for each in (sorted, min, max, list.sort)) or method_name(callee) == "sort"
 
 

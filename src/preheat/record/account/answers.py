@@ -29,9 +29,9 @@ from preheat.record.account.census import NOT_CONSTANT, Census
 from preheat.record.account.sightings import FoldedCall, is_about_tensor
 from preheat.record.account.trackers import Depth
 from preheat.record.graph.builder import BuiltGraph
-from preheat.record.guards.paths import as_source, escaped, is_process_group
 from preheat.record.guards.translator import Translator
-from preheat.replay.identity.fingerprint import literal, name_of
+from preheat.record.guards.paths import as_source, escaped, is_process_group
+from preheat.replay.identity.fingerprint import is_torch_name, literal, name_of
 from preheat.replay.identity.origins import home_of, is_compiler, is_fixed, is_query, is_traced_state
 
 _FIELD = re.compile(r"\{\w*[.\[][^{}]*\}")
@@ -72,6 +72,8 @@ class Answers:
         for folded in self.sightings.folded:
             if folded.result is not None:
                 self._folded(folded)
+            else:
+                self._failed(folded)
         for substituted in self.sightings.substituted:
             self._substituted(substituted)
         self._ranks()
@@ -154,7 +156,7 @@ class Answers:
         template = template.replace("OWNER", spelled[0]).replace("REST", ", ".join(spelled[1:]))
         return self.table.add(template.replace("ARGUMENTS", ", ".join(spelled)), *parents)
 
-    def _repeated(self, call: FoldedCall) -> int:
+    def _repeated(self, call: FoldedCall, template: str = "OWNER(REST)") -> int:
         """Returns a path that makes the call again."""
         args = [self.census.real(each) for each in call.args]
         kwargs = {name: self.census.real(each) for name, each in call.kwargs.items()}
@@ -163,7 +165,7 @@ class Answers:
             args, function = [function.__self__, *args], function.__func__
         self.census.at(self.table.locate(function), Depth.SHAPE)
         is_plain = not any(each is NOT_CONSTANT or isinstance(each, torch.Tensor) for each in (*args, *kwargs.values()))
-        path = self._call_path("OWNER(REST)", [function, *args], kwargs) if is_plain else None
+        path = self._call_path(template, [function, *args], kwargs) if is_plain else None
         if path is None:
             raise NotReplayable(f"Dynamo took a result of {name_of(function)} as constant, and it cannot be repeated")
         return path
@@ -198,6 +200,13 @@ class Answers:
                 is_read = any(self.census.real(it) is self.census.real(call.result) for it in self._specs_read())
                 path = path if is_read else self.table.add("{0} is None", path)
             self.guards.fact(path, Probe.WHOLE)
+
+    def _failed(self, call: FoldedCall) -> None:
+        """Asks again a question about the process that raised, since the traced code may have caught the error."""
+        module, name = str(getattr(call.function, "__module__", "")), getattr(call.function, "__name__", "")
+        is_question = module.startswith("importlib") or (is_torch_name(module) and is_query(name))
+        if is_question and not (is_compiler(module) or any(map(_holds_tensor, (*call.args, *call.kwargs.values())))):
+            self.guards.fact(self._repeated(call, "outcome(ARGUMENTS)"), Probe.ANSWER)
 
     def _is_printed_for_real(self, tracker: Any, value: Any) -> bool:
         printers = (inspect.getattr_static(type(value), name) for name in ("__str__", "__repr__", "__format__"))

@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import torch
+
 from preheat.errors import NotReplayable
 from preheat.replay.identity.origins import is_fixed, is_standard
 
@@ -183,7 +185,8 @@ class CallWatcher:
             # An expression that Dynamo evaluates to follow a source, or a generated module of Inductor's.
             handler = None
         elif home is None or package.startswith("namedtuple_"):
-            handler = None if code.co_filename.startswith("<") else handler
+            if code.co_filename.startswith("<"):
+                handler = self._generated_call if home is None else None
         elif package in _TORCH_USES:
             handler = None
         elif is_fixed(str(home)):
@@ -219,6 +222,12 @@ class CallWatcher:
             return None
         arguments = _arguments(frame)
         return self._begin(frame, arguments)[1] if any(map(self._is_of_interest, arguments)) else None
+
+    def _generated_call(self, frame: FrameType) -> Any:
+        """Handles code from ``exec`` that names no module. It is the program's if it meets the program's objects."""
+        given = (each for each in _arguments(frame) if not issubclass(type(each), torch.Tensor))
+        is_program = self._current is None and any(map(self._is_of_interest, (frame.f_code, *given)))
+        return self._program_call(frame) if is_program else None
 
     def _program_call(self, frame: FrameType) -> Any:
         if self._ignored:

@@ -176,6 +176,10 @@ class Census:
         for tracker in sightings.trackers:
             if depths[type(tracker)] is not Depth.UNREAD:
                 self._read_fields(tracker, depths[type(tracker)], wrapped)
+        read = {source for source, _, _ in sightings.wrapped} if sightings.peeked else ()
+        for source in sightings.peeked:
+            if source not in read and (path := self.path_of_source(source)) is not None:
+                self.at(self.table.add("type({0})", path), Depth.WHOLE)
         for value in sightings.unsourced.values():
             self.without_source(value)
 

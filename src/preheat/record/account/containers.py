@@ -32,6 +32,7 @@ _BLIND_STEPS = (
     *("IS_OP", "TO_BOOL", "LOAD_", "STORE_FAST"),
 )
 _SET_OPERATORS = frozenset({"|", "&", "-", "^", "|=", "&=", "-=", "^="})
+_SET_OPERANDS = (set, frozenset, type({}.keys()), type({}.items()))
 _BLIND_FUNCTIONS = (set, frozenset, len, bool, isinstance, sorted, min, max, any, all)
 _BLIND_METHODS = frozenset(
     {"union", "intersection", "difference", "symmetric_difference", "issubset", "issuperset", "isdisjoint", "copy"}
@@ -60,13 +61,13 @@ def _only_asks_if_constant(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name == "is_python_constant"
 
 
-def function_behind(callee: Any) -> Any:
+def value_behind(tracker: Any) -> Any:
     """Returns the real function or constant of a tracker. Reading an attribute of a lazy one would add a guard."""
-    callee = callee.unwrap()
-    if issubclass(type(callee), variables.LazyVariableTracker):
-        return callee.peek_value()
-    held = vars(callee)
-    return held.get("fn", held.get("value", getattr(type(callee), "_fn", None)))
+    tracker = tracker.unwrap()
+    if issubclass(type(tracker), variables.LazyVariableTracker):
+        return tracker.peek_value()
+    held = vars(tracker)
+    return held.get("fn", held.get("value", getattr(type(tracker), "_fn", None)))
 
 
 def method_name(callee: Any) -> Any:
@@ -75,7 +76,7 @@ def method_name(callee: Any) -> Any:
 
 
 def _is_blind_call(callee: Any, has_keywords: bool) -> bool:
-    function, owner = function_behind(callee), vars(callee.unwrap()).get("obj")
+    function, owner = value_behind(callee), vars(callee.unwrap()).get("obj")
     if any(function is each for each in _BLIND_FUNCTIONS):
         return not has_keywords  # With a key function, the order decides between equals.
     is_blind = method_name(callee) in _BLIND_METHODS
@@ -91,9 +92,13 @@ class ContainerUses:
         self.rehashed: dict[int, Any] = {}
         self.is_finishing = False
         self._calls: dict[int, tuple[Any, bool]] = {}
+        self._operands: dict[int, list[Any]] = {}
 
     def note_call(self, tracer: Any, callee: Any, args: Any, kwargs: Any) -> None:
         self._calls[id(tracer)] = (callee, bool(kwargs))
+
+    def note_operator(self, tracer: Any, step: Any) -> None:
+        self._operands[id(tracer)] = tracer.stack[-2:]
 
     def note_copy(self, tracker: Any) -> None:
         if issubclass(type(tracker), variables.ConstDictVariable):
@@ -121,8 +126,11 @@ class ContainerUses:
             self.rehashed[id(tracker)] = tracker
         if step.opname in ("CALL", "CALL_KW") and id(tracer) in self._calls:
             is_blind = _is_blind_call(*self._calls[id(tracer)])
+        elif dynamo.binary_operator(step) in _SET_OPERATORS:
+            # A dict or an ordered set on the other side takes the members in their order.
+            is_blind = all(issubclass(each.python_type(), _SET_OPERANDS) for each in self._operands[id(tracer)])
         else:
-            is_blind = step.opname.startswith(_BLIND_STEPS) or dynamo.binary_operator(step) in _SET_OPERATORS
+            is_blind = step.opname.startswith(_BLIND_STEPS)
         if not is_blind:
             self.sets_in_order[id(tracker)] = tracker
 

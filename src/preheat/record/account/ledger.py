@@ -110,6 +110,10 @@ class _Ledger:
                     self._object(path, seen)
         for path in census.literals.keys() - self.guarded:
             self.guards.fact(path, Probe.WHOLE)
+        for path in census.literals:
+            # Containers compare by identity first, so a NaN equals itself there and no other NaN.
+            if isinstance(value := self.table.values[path], float | complex) and value != value:
+                self.guards.note_identity(path)
         for path in census.passed:
             self.guards.fact(path, Probe.ORDER if hasattr(self.table.values[path], "keys") else Probe.SHAPE)
         self._attributes()

@@ -22,7 +22,6 @@ from preheat.replay.identity.fingerprint import by_name, cells, literal
 from preheat.replay.identity.origins import home_of, is_compiler, is_fixed
 from preheat.replay.identity.outline import SEQUENCES, attributes, typing_parts
 
-_MAX_DEPTH = 10
 _MAX_OBJECTS = 50_000
 # The tables of a class that Dynamo reads with no traced line naming them.
 _READ_DIRECTLY = ("__dataclass_fields__", "_member_map_", "_field_defaults")
@@ -47,7 +46,6 @@ class Step:
     path: int | None = None
     holder: Step | None = None
     template: str = ""
-    depth: int = 0
 
     def added_to(self, table: PathTable) -> int:
         if self.path is None:
@@ -119,15 +117,18 @@ def search(
     """Yields each step from a reachable object to one whose id is in ``wanted``. It enters none in ``closed``."""
     waiting = collections.deque(roots)
     seen = {id(step.value): step.value for step in waiting}
-    while waiting and len(seen) < _MAX_OBJECTS:
+    while waiting and wanted:
+        # A way that was not found could lead to another object in the next process.
+        if len(seen) > _MAX_OBJECTS:
+            raise NotReplayable(f"its classes and functions hold more than {_MAX_OBJECTS} objects, too many to check")
         holder = waiting.popleft()
         for template, value in parts_of(holder.value, names):
-            step = Step(value, None, holder, template, holder.depth + 1)
+            step = Step(value, None, holder, template)
             if id(value) in wanted:
                 yield step
             elif literal(value) is not None or not _leads_on(step):
                 continue
-            if id(value) not in seen and id(value) not in closed and step.depth < _MAX_DEPTH:
+            if id(value) not in seen and id(value) not in closed:
                 seen[id(value)] = value
                 waiting.append(step)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ class Sightings:
     unsourced: dict[int, Any] = field(default_factory=dict)
     # Trackers whose real object Dynamo took out, to compute with it.
     unwrapped: dict[int, Any] = field(default_factory=dict)
+    # The sources of objects that Dynamo looked at without wrapping them, to see if they have ``__torch_function__``.
+    peeked: list[Any] = field(default_factory=list)
     # The pairs of trackers that ``is`` was applied to.
     compared: list[tuple[Any, ...]] = field(default_factory=list)
     # A tracker, and an attribute that it was asked for, by the tracker's id and the name.
@@ -79,8 +82,10 @@ class Sightings:
         calls.hook(VariableTracker.clone, self.containers.note_copy)
         calls.hook(builder.VariableBuilder.__call__, self._wrapping)
         calls.hook(builder.SourcelessBuilder.create, lambda tracer, value: self._without_source(value))
+        calls.hook(variables.LazyVariableTracker.peek_value, lambda tracker: self.peeked.append(tracker.source))
         calls.hook(variables.ConstantVariable.create, self._constant)
         calls.hook(InstructionTranslatorBase.IS_OP, self._comparing)
+        calls.hook(InstructionTranslatorBase.BINARY_OP, self.containers.note_operator)
         calls.hook(InstructionTranslatorBase.call_function, self._any_call)
         calls.hook(InstructionTranslatorBase.load_builtin_from_argval, self._loading_builtin)
         calls.hook(InstructionTranslatorBase.IMPORT_NAME, self._importing)
@@ -112,6 +117,8 @@ class Sightings:
         return hooks
 
     def _note(self, value: Any) -> None:
+        if type(value) is FunctionType:
+            self._of_interest.add(id(value.__code__))
         if not is_fixed(home_of(value)) or not (literal(value) or issubclass(type(value), type)):
             self._of_interest.add(id(value))
             if not is_fixed(home_of(type(value))):
@@ -138,8 +145,8 @@ class Sightings:
 
     def _any_call(self, tracer: Any, callee: Any, args: Any, kwargs: Any) -> OnReturn | None:
         self.containers.note_call(tracer, callee, args, kwargs)
-        if containers.function_behind(callee) is delattr and len(args) == 2:
-            owner, name = args[0], containers.function_behind(args[1])
+        if containers.value_behind(callee) is delattr and len(args) == 2:
+            owner, name = args[0], containers.value_behind(args[1])
             if type(name) is str:
                 self.asked[id(owner), name] = owner
         return self.addresses.note_call(tracer, callee, args, kwargs)
@@ -152,6 +159,9 @@ class Sightings:
         self.compared.append(tuple(tracer.stack[-2:]))
 
     def _loading_builtin(self, tracer: Any, name: str) -> None:
+        # Dynamo guards on the built-ins of the outermost frame, whichever it has read.
+        if tracer.f_builtins is not tracer.output.root_tx.f_builtins:
+            raise NotReplayable(f"{tracer.f_code.co_qualname} has built-ins of its own, and reads {name} from them")
         self.builtins[name, id(tracer.f_globals)] = tracer.f_globals
 
     def _importing(self, tracer: Any, step: Any) -> None:
@@ -193,20 +203,17 @@ class Sightings:
         return returned
 
     def _calling(self, callee: Any, tracer: Any, args: Any, kwargs: Any) -> OnReturn | None:
-        function = containers.function_behind(callee)
+        function = containers.value_behind(callee)
+        if (function is operator.is_ or function is operator.is_not) and len(args) == 2:
+            self.compared.append(tuple(args))
         if function is id:
             return self.addresses.note_result
         if isinstance(callee, dynamo.BuiltinTracker) and not any(function is each for each in _REVEALING_BUILTINS):
             return None
-        call = FoldedCall(function, list(args), dict(kwargs))
-        self.folded.append(call)
-        return functools.partial(setattr, call, "result")
+        return _note_call(self.folded, function, args, kwargs)
 
     def _calling_substitute(self, callee: Any, tracer: Any, args: Any, kwargs: Any) -> OnReturn | None:
-        if not callee.can_constant_fold_through():
-            return None
-        self.substituted.append(call := FoldedCall(callee.fn, list(args), dict(kwargs)))
-        return functools.partial(setattr, call, "result")
+        return _note_call(self.substituted, callee.fn, args, kwargs) if callee.can_constant_fold_through() else None
 
     def taking_as_constant(self, take: Any, tracer: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         call = FoldedCall(function, list(args), dict(kwargs))
@@ -218,6 +225,12 @@ class Sightings:
             return call.result
 
         return take(tracer, run, name, args, kwargs)
+
+
+def _note_call(calls: list[FoldedCall], function: Any, args: Any, kwargs: Any) -> OnReturn:
+    """Adds a call to the list, and returns the function that fills in its result."""
+    calls.append(call := FoldedCall(function, list(args), dict(kwargs)))
+    return functools.partial(setattr, call, "result")
 
 
 def _call_unwatched(function: Any, args: Any, kwargs: Any) -> Any:

@@ -43,6 +43,7 @@ def write(guards: Translator, questions: Collection[str], names: Collection[str]
     # A question that is not known may be about anything.
     asked = set(_TRAITS) if asked - _TRAITS.keys() else asked
     traits = set()
+    names = set(names).union(*(built.facts.called for built in graphs if built.facts))
     # An offset given to as_strided counts from the storage, and Inductor builds the input's own into the kernel.
     if any(name.startswith("as_strided") or name in ("resize_", "resize_as_", "set_") for name in names):
         traits.add("storage_offset")

@@ -61,6 +61,8 @@ class GraphFacts:
         self.walked: set[int] = set()
         self.opaque: list[Any] = []
         self.operators: set[str] = set()
+        # The names of the functions, methods and operators that the nodes call.
+        self.called: set[str] = set()
         self.numbers: set[int] = set()
         self.devices: set[str] = set()
         self.has_side_effects = False
@@ -111,8 +113,10 @@ class GraphFacts:
 
     def _target(self, graph: GraphModule, node: Node) -> str:
         if node.op == "call_function":
+            self.called.add(str(getattr(node.target, "__name__", "")).partition(".")[0])
             return self._callable(node.target)
         if node.op == "call_method":
+            self.called.add(str(node.target))
             return str(node.target)
         if node.op in ("get_attr", "call_module"):
             held = torch.fx.graph_module._get_attr(graph, node.target)

@@ -82,6 +82,11 @@ def _globals_read(code: types.CodeType) -> list[str]:
     return list(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
 
 
+def _is_import_alias(name: str) -> bool:
+    """Returns True for a global under which Dynamo keeps a module."""
+    return name.startswith("__import_") and name != "__import__"
+
+
 def _resume_code(value: Any) -> types.CodeType | None:
     if not isinstance(value, types.FunctionType):
         return None
@@ -127,7 +132,7 @@ def stored_globals(
     found: dict[str, Global] = {}
     for name in _globals_read(code):
         value: Any = attempt.installed.get(name, scope.get(name))
-        if name.startswith("__import_") or (name in attempt.installed and isinstance(value, types.ModuleType)):
+        if _is_import_alias(name) or (name in attempt.installed and isinstance(value, types.ModuleType)):
             found[name] = ModuleGlobal(module_name(attempt.imports.get(name) or value.__name__))
         elif name not in attempt.installed:
             continue
@@ -144,7 +149,7 @@ def stored_globals(
             read = _globals_read(resume)
             if any(each in attempt.installed for each in read):
                 raise NotReplayable("the code after its graph break refers to objects of this process")
-            imports = {each: module_name(scope[each].__name__) for each in read if each.startswith("__import_")}
+            imports = {each: module_name(scope[each].__name__) for each in read if _is_import_alias(each)}
             found[name] = ResumeGlobal(
                 stored_code(resume, original, scope, guards), imports, dynamo.resume_metadata(resume)
             )

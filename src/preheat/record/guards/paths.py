@@ -20,8 +20,10 @@ from preheat.compat.evaluator import Frame
 from preheat.entry.guards import Path
 from preheat.errors import NotReplayable
 from preheat.replay.guards import helpers
-from preheat.replay.guards.paths import Unreachable, Values, expression, kind_of, spelled
 from preheat.replay.identity.fingerprint import literal, module_name, name_of
+from preheat.replay.identity.origins import home_of, is_fixed
+from preheat.replay.identity.outline import attributes
+from preheat.replay.guards.paths import Unreachable, Values, expression, kind_of, spelled
 
 _BASE = "__base__"
 _ROOTS = ("L", "G", _BASE, "__import__", "___get_torch_function_mode_stack_at")
@@ -42,6 +44,22 @@ def as_source(value: Any) -> str:
 
 def is_process_group(value: Any) -> bool:
     return type(value) is getattr(torch.distributed, "ProcessGroup", None)
+
+
+def is_behind_getattr(value: Any, name: str) -> bool:
+    """Returns True for an attribute in ``__dict__`` whose absence would run the class's ``__getattr__``.
+
+    Such an attribute is read through ``__dict__``, so that trying an entry runs no hook. Python modules and torch's
+    operators are left out: they load attributes on first use, and the entry should still fit.
+    """
+    kind = type(value)
+    members = [vars(base) for base in kind.__mro__]
+    if issubclass(kind, type | types.ModuleType) or any(name in each for each in members):
+        return False
+    is_plain = issubclass(kind, torch.nn.Module) or not (
+        is_fixed(home_of(kind)) or type(kind.__getattribute__) is types.FunctionType
+    )
+    return is_plain and any("__getattr__" in each for each in members) and name in attributes(value)
 
 
 def call_source(args: Any, kwargs: Mapping[str, Any]) -> str:
@@ -165,8 +183,7 @@ class PathTable:
 
     def attribute(self, owner: int, name: str) -> int:
         value = self.values[owner]
-        # Going through __dict__ spares a module's __getattr__ hook, as Dynamo's own accessors do.
-        if isinstance(value, torch.nn.Module) and name in vars(value) and not hasattr(type(value), name):
+        if is_behind_getattr(value, name):
             return self.add(f"{{0}}[{name!r}]", self.add("{0}.__dict__", owner))
         return self.add(f"{{0}}.{name}", owner)
 

@@ -19,12 +19,12 @@ from torch._guards import DuplicateInputs, StorageOverlap
 
 from preheat.entry.guards import Check, Fact, Guards, Hold, Import, Pin, Probe, TensorCheck
 from preheat.errors import NotReplayable
-from preheat.record.guards.checker import compile_checks
-from preheat.record.guards.paths import PathTable, as_source, escaped, is_process_group
+from preheat.record.guards.paths import PathTable, as_source, escaped, is_behind_getattr, is_process_group
 from preheat.replay.guards import bind, helpers
-from preheat.replay.guards.paths import expression
-from preheat.replay.identity.fingerprint import Fingerprinter, literal, name_of
+from preheat.record.guards.checker import compile_checks
+from preheat.replay.identity.fingerprint import Fingerprinter, literal
 from preheat.replay.identity.outline import Outliner
+from preheat.replay.guards.paths import expression
 
 Sizes = tuple[tuple[int | None, ...], tuple[int | None, ...]]
 
@@ -222,7 +222,7 @@ class Translator:
             *sizes,
             helpers.marks_of(tensor),
             is_argument="L[" in spelling and not is_state,
-            kind=name_of(type(tensor)),
+            kind=bind.tensor_kind(tensor),
         )
 
     def no_overlap(self, sources: list[Any], mutated: list[int]) -> None:
@@ -298,6 +298,8 @@ class Translator:
                 self.sequence(self.table.add("list({0}.keys())", path))
             case "ORDERED_DICT_KEYS_MATCH" | "ORDERED_DICT_ORDER_MATCH":
                 self._order(path, kind)
+            case "HASATTR" if is_behind_getattr(value, given["attr"]) and not isinstance(value, torch.nn.Module):
+                self.answer(f"{escaped(repr(given['attr']))} in {{0}}", self.table.add("{0}.__dict__", path))
             case "HASATTR":
                 self.answer(f"hasattr({{0}}, {escaped(repr(given['attr']))})", path)
             case "NOT_PRESENT_IN_GENERIC_DICT":

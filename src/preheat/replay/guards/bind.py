@@ -24,6 +24,8 @@ from preheat.replay.identity.fingerprint import Fingerprinter, name_of
 from preheat.replay.identity.opaque import opaque, operator
 from preheat.replay.identity.outline import Outliner
 
+_ROLES = {"_is_param": "nn.Parameter", "_is_buffer": "nn.Buffer"}
+
 
 @dataclass(frozen=True)
 class Bound:
@@ -66,7 +68,7 @@ def tensor_differences(expected: TensorCheck, tensor: Any) -> list[tuple[str, st
     if tensor.layout is not torch.strided or tensor.is_nested:
         return [("layout", str(tensor.layout), "dense")]
     pairs = [
-        ("type", name_of(type(tensor)), expected.kind),
+        ("type", tensor_kind(tensor), expected.kind),
         ("dtype", str(tensor.dtype), expected.dtype),
         ("device", str(tensor.device), expected.device),
         ("requires_grad", str(tensor.requires_grad), str(expected.requires_grad)),
@@ -81,6 +83,14 @@ def tensor_differences(expected: TensorCheck, tensor: Any) -> list[tuple[str, st
     if not helpers.marks_within(tensor, expected.marks):
         found.append(("marked dimensions", str(helpers.marks_of(tensor)), str(expected.marks or "none")))
     return found
+
+
+def tensor_kind(tensor: torch.Tensor) -> str:
+    """Returns the name of a tensor's class. Dynamo takes one with the right flag for a Parameter or a Buffer."""
+    name, state = name_of(type(tensor)), vars(tensor)
+    if type(tensor) is torch.nn.Parameter or not state:
+        return name
+    return name + "".join(f" as {role}" for flag, role in _ROLES.items() if state.get(flag))
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:

@@ -128,10 +128,10 @@ def _instances_of(base: type, *objects: Any) -> tuple[bool, ...]:
         return ()
 
 
-def _outcome(function: Any, *args: Any) -> Any:
+def _outcome(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Returns the function's result, or the name of the exception that it raises."""
     try:
-        return function(*args)
+        return function(*args, **kwargs)
     except Exception as error:  # A hook may answer with any exception, and Dynamo acts on that too.
         return "raises", name_of(type(error))
 

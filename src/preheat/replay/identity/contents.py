@@ -16,12 +16,15 @@ from preheat.errors import NotReplayable
 from preheat.replay.identity.fingerprint import Fingerprinter, is_native_class, literal, name_of, wrapped_functions
 from preheat.replay.identity.outline import SEQUENCES, typing_parts
 
+_CONTAINERS = (set, frozenset, *SEQUENCES, collections.OrderedDict, dict, types.MappingProxyType)
+
 
 def state_of_named(value: Any) -> dict[str, Any]:
     """Returns the state of an object that is known by its name, where it has any."""
     if isinstance(value, contextvars.ContextVar):
         try:
-            return {"get()": value.get()}
+            # A default given to get() counts only if the variable is not set, even to its own default.
+            return {"get()": value.get(), "is set": value in contextvars.copy_context()}
         except LookupError:
             return {}
     if isinstance(value, logging.Logger):
@@ -33,12 +36,13 @@ def state_of_named(value: Any) -> dict[str, Any]:
 def contents_of(value: Any, fingerprints: Fingerprinter) -> dict[str, Any]:
     """Returns what an object holds outside its attributes. Refuses one that may hide more."""
     if isinstance(value, set | frozenset):
-        return {str(index): item for index, item in enumerate(sorted(value, key=fingerprints.of))}
+        return {str(index): item for index, item in enumerate(sorted(_members(value), key=fingerprints.of))}
     if isinstance(value, SEQUENCES):
-        items = {str(index): item for index, item in enumerate(value)}
+        items = {str(index): item for index, item in enumerate(_members(value))}
         return items | ({"maxlen": value.maxlen} if isinstance(value, collections.deque) else {})
     if isinstance(value, dict | types.MappingProxyType):
-        items = {f"{part} {i}": it for i, pair in enumerate(value.items()) for part, it in zip("kv", pair, strict=True)}
+        pairs = enumerate(_native_base(value).items(value))
+        items = {f"{part} {i}": it for i, pair in pairs for part, it in zip("kv", pair, strict=True)}
         return items | ({"factory": value.default_factory} if isinstance(value, collections.defaultdict) else {})
     if isinstance(value, types.MethodType):
         return {"__func__": value.__func__, "__self__": value.__self__}
@@ -52,6 +56,15 @@ def contents_of(value: Any, fingerprints: Fingerprinter) -> dict[str, Any]:
     if is_native_class(type(value)) and not isinstance(value, types.SimpleNamespace | enum.Enum):
         raise NotReplayable(f"an object of type {name_of(type(value))} cannot be identified in another process")
     return {}
+
+
+def _native_base(container: Any) -> Any:
+    """Returns the built-in class of a container. A subclass's own methods may show less than it holds."""
+    return next(base for base in type(container).__mro__ if base in _CONTAINERS)
+
+
+def _members(container: Any) -> list[Any]:
+    return list(_native_base(container).__iter__(container))
 
 
 def _cached_objects(wrapper: Any) -> dict[str, Any]:

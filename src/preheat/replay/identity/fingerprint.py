@@ -47,7 +47,7 @@ _INERT_MEMBERS = frozenset(
     | {"__annotations__", "__annotate_func__", "__annotations_cache__", "_abc_impl"}
     | {"___needs_generation_tag_patch", "___has_generation_tag_patch"}
 )
-_IMMUTABLE_TYPE = 1 << 8
+IMMUTABLE_TYPE = 1 << 8
 _RESUME_NAME = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _MAX_DEPTH = 24
 
@@ -72,7 +72,14 @@ def name_of(value: Any) -> str:
         return f"{module_name(value.__globals__.get('__name__'))}.{code_name(value.__code__)}"
     if isinstance(value, type):
         return f"{module_name(value.__module__)}.{value.__qualname__}"
-    return getattr(value, "__qualname__", None) or f"a {type(value).__qualname__}"
+    kind = type(value)
+    # The program's __getattr__ is passed over: it may create what it is asked for.
+    read: Any = getattr if is_torch_name(kind.__module__) else kind.__getattribute__
+    try:
+        name: str = read(value, "__qualname__")
+    except AttributeError:
+        name = ""
+    return name or f"a {kind.__qualname__}"
 
 
 def is_torch_name(module: object) -> bool:
@@ -317,6 +324,8 @@ class Fingerprinter:
         self.covered.append(function.__code__)
         parts = {"code": code_in_scope(function.__code__, function.__globals__)}
         parts["defaults"] = self._defaults(function)
+        if function.__builtins__ and function.__builtins__ is not vars(builtins):
+            parts["built-ins"] = "its own"
         for name, flag in function.__dict__.items():
             if flag is True and name.startswith(("_dynamo", "_torchdynamo")):
                 parts[name] = "True"
@@ -333,7 +342,7 @@ class Fingerprinter:
         )
 
     def _members(self, owner: type) -> str:
-        if owner.__flags__ & _IMMUTABLE_TYPE:
+        if owner.__flags__ & IMMUTABLE_TYPE:
             return name_of(owner)
         members = {name: self._member(held) for name, held in vars(owner).items() if name not in _INERT_MEMBERS}
         return self.composite(owner, members, f"class {name_of(owner)}")
@@ -373,7 +382,7 @@ def _is_binding_record(owner: object) -> bool:
 
 def is_native_class(kind: type) -> bool:
     """Returns True if the class or a base other than ``object`` is written in C, and so can hide state."""
-    return any(base.__flags__ & _IMMUTABLE_TYPE or "pybind11" in base.__module__ for base in kind.__mro__[:-1])
+    return any(base.__flags__ & IMMUTABLE_TYPE or "pybind11" in base.__module__ for base in kind.__mro__[:-1])
 
 
 def instance_state(value: Any) -> dict[str, Any]:

@@ -8,12 +8,14 @@ refused. The compile is watched as well, and is not stored if it runs code that 
 from __future__ import annotations
 
 import abc
-import builtins
+import contextvars
 import dataclasses
 import dis
 import functools
 import importlib.util
 import itertools
+import logging
+import re
 import sys
 import types
 from typing import Any
@@ -24,6 +26,7 @@ from preheat.errors import NotReplayable
 from preheat.replay.identity import registries, torch_state
 from preheat.replay.identity.contents import contents_of, state_of_named
 from preheat.replay.identity.fingerprint import (
+    IMMUTABLE_TYPE,
     NATIVE_CALLABLES,
     Fingerprinter,
     by_name,
@@ -52,11 +55,22 @@ _IMPURE_NAMES = frozenset(
 # Code that mentions one of these can read a module's attribute by a name that it computes.
 _COMPUTES_NAMES = frozenset({"getattr", "hasattr", "vars", "dir", "__dict__", "attrgetter", "getmembers"})
 _OF_DEFINITIONS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__wrapped__")
+# What ``lru_cache`` and ``cached_property`` keep for their own use.
+_OF_WRAPPERS = ("cache_parameters", "func", "attrname", "lock")
+# Standard functions that read a class's or function's special members, which the calling code then never names.
+_READ_BY = {
+    **dict.fromkeys(("fields", "asdict", "astuple", "replace"), ("__dataclass_fields__",)),
+    **dict.fromkeys(("get_type_hints", "get_annotations"), ("__annotations__",)),
+    **dict.fromkeys(("signature", "getfullargspec"), ("__annotations__", "__signature__", "__wrapped__")),
+    "getdoc": ("__doc__",),
+    "unwrap": ("__wrapped__",),
+}
 _TORCH_NAMESPACES = frozenset(
     {"aten", "prim", "prims", "inductor", "rngprims", "debugprims", "profiler", "streams", "mkl", "mkldnn", "onednn"}
     | {"quantized", "_quantized", "quantized_decomposed", "c10d", "c10d_functional", "_c10d_functional", "fsdp"}
     | {"_c10d_functional_autograd", "_dtensor", "symm_mem", "flex_lib", "export"}
 )
+_FIELD = re.compile(r"\{\w*([.\[][^{}]*)")
 _MAX_OBJECTS = 5000
 
 
@@ -96,6 +110,9 @@ class _Reach:
 
     def walk(self, label: str, root: Any) -> dict[str, str]:
         self.visit(label, root)
+        if self.code:
+            # The code is given tensors, and so reaches their class without naming it.
+            self.hold(name_of(torch.Tensor), torch.Tensor)
         # A module can be handed from one function to another, so any name in any of them may be read from it.
         before = (-1, -1)
         while before != (before := (len(self.found), len(self.holders))):
@@ -107,6 +124,8 @@ class _Reach:
                 for kind in [each for each in self.classes.values() if not is_fixed(home_of(each))]:
                     roles = {"pytree registration": registries.tree_roles(kind)}
                     self.visit_all(self.unique(name_of(kind), kind), roles, only_new=True)
+        if "__globals__" in self.names:
+            raise NotReplayable("it reads the __globals__ of a function")
         self.found |= registries.virtual_subclasses(list(self.classes.values()))
         for prefix, members in self.sets.items():
             name = prefix.rpartition(".")[2]
@@ -125,7 +144,9 @@ class _Reach:
 
     def visit_named(self, label: str, holder: Any) -> None:
         names = sorted(self.names)
-        if isinstance(holder, type | types.FunctionType):
+        if isinstance(holder, type) and is_fixed(home_of(holder)):
+            self.visit_library_class(holder)
+        elif isinstance(holder, type | types.FunctionType):
             special = [name for name in names if name.startswith("__") and name in vars(holder)]
             members = {name: vars(holder)[name] for name in special if name not in ("__dict__", "__weakref__")}
             members |= {name: getattr(holder, name, None) for name in _OF_DEFINITIONS if name in self.names}
@@ -141,7 +162,11 @@ class _Reach:
         else:
             scope = vars(holder)
             if self.names & _COMPUTES_NAMES:
-                names += [name for name, held in scope.items() if not name.startswith("__") and _is_own(held, label)]
+                public = {name: held for name, held in scope.items() if not name.startswith("__")}
+                names += [name for name, held in public.items() if _is_own(held, label)]
+                # What it has imported from torch or Python cannot change, but which name stands for what can.
+                imported = (f"{name}={by_name(it) or name_of(it)}" for name, it in public.items() if name not in names)
+                self.found[f"what {label} imports"] = str(literal(frozenset(imported)))
             self.visit_all(label, {it: scope[it] for it in (*names, "__getattr__") if it in scope}, only_new=True)
 
     def visit_library(self, label: str, members: dict[str, Any]) -> None:
@@ -150,12 +175,35 @@ class _Reach:
             if isinstance(member, types.ModuleType) or torch_state.is_settings_object(member):
                 if is_torch_name(home_of(member)) or home_of(member).startswith(f"{label}."):
                     self.hold(home_of(member) if isinstance(member, types.ModuleType) else f"{label}.{name}", member)
+                elif not is_fixed(home_of(member)):
+                    self.visit_all(label, {name: member}, only_new=True)
             elif name.startswith("__") and name != "__version__":
                 continue
-            elif isinstance(member, abc.ABCMeta):
-                self.classes[id(member)] = member
+            elif isinstance(member, type) and is_fixed(home_of(member)):
+                if isinstance(member, abc.ABCMeta):
+                    self.classes[id(member)] = member
+                self.hold(name_of(member), member)
             elif literal(member) or isinstance(member, types.FunctionType | types.BuiltinFunctionType):
                 self.visit_all(label, {name: member}, only_new=True)
+            else:
+                self.visit_library_data(label, name, member)
+
+    def visit_library_class(self, kind: type) -> None:
+        """Visits the methods that the program put on one of torch's or Python's classes, and the data that is named."""
+        for base in (each for each in kind.__mro__ if not each.__flags__ & IMMUTABLE_TYPE):
+            for name, member in list(vars(base).items()):
+                if _is_patch(member):
+                    self.visit_all(self.unique(name_of(base), base), {name: member}, only_new=True)
+                elif name in self.names and not name.startswith("__"):
+                    self.visit_library_data(name_of(base), name, member)
+
+    def visit_library_data(self, label: str, name: str, member: Any) -> None:
+        """Visits a member of a library that may be state: a table, a logger, or what the program put there."""
+        home = home_of(member)
+        if not is_fixed(home) or isinstance(member, logging.Logger | contextvars.ContextVar | functools.partial):
+            self.visit_all(label, {name: member}, only_new=True)
+        elif not (callable(member) or hasattr(type(member), "__get__") or f"{label}.{name}" in self.found):
+            self.found[f"{label}.{name}"] = self.outliner.whole(member, must_know=False)
 
     def hold(self, label: str, holder: Any) -> None:
         # Dynamo's and Inductor's settings are in the ambient state, and operators are found by their names.
@@ -205,7 +253,10 @@ class _Reach:
             return self.fingerprints.of(value)
         if is_torch_name(type(value).__module__) and hasattr(type(value), "__members__"):
             return self.fingerprints.of(value)
-        members = contents_of(value, self.fingerprints) | ({} if wrapped_functions(value) else attributes(value))
+        state = attributes(value)
+        if wrapped_functions(value):
+            state = {name: held for name, held in state.items() if not (name.startswith("__") or name in _OF_WRAPPERS)}
+        members = contents_of(value, self.fingerprints) | state
         self.visit_all(label, members | {"__class__": type(value)})
         return name_of(type(value))
 
@@ -213,12 +264,12 @@ class _Reach:
         self.names.update(("nn",) if issubclass(kind, torch.nn.Module) else ())
         self.classes[id(kind)] = kind
         for base in kind.__mro__:
-            if _is_library(base.__module__):
+            if _is_library(home_of(base)):
                 members = {name: held for name, held in vars(base).items() if _is_patch(held)}
             else:
                 members = {name: held for name, held in vars(base).items() if _is_behaviour(name, held)}
                 members["__class__"] = type(base)
-                self.hold(self.unique(name_of(base), base), base)
+            self.hold(self.unique(name_of(base), base), base)
             self.visit_all(self.unique(name_of(base), base), members, only_new=True)
         return self.fingerprints.of(kind)
 
@@ -255,20 +306,23 @@ class _Reach:
         self.visit_all(label, defaults | cells(function) | own)
         for code in nested_code(function.__code__):
             self.code.append(code)
-            self.names.update(code.co_names, (text for text in _flat(code.co_consts) if isinstance(text, str)))
+            self.names.update(code.co_names, _texts(code))
             self.read_code(label, function, code)
         return self.fingerprints.function(function)
 
     def describe_library_function(self, label: str, function: types.FunctionType) -> str:
         if function.__name__ in _IMPURE_NAMES:
             raise NotReplayable(f"it calls {name_of(function)}(), whose result can differ between runs")
-        self.names.add(function.__name__)
+        self.names.update((function.__name__, *_READ_BY.get(function.__name__, ())))
         # A library's decorator may hold the user's function, and settings such as autocast's.
         for name, held in cells(function).items() if not home_of(function).startswith("preheat.") else ():
             if _is_code(held) or not is_fixed(home_of(held)):
                 self.visit(f"{label}.{name}", held)
             elif not (is_compiler(home_of(function)) or name in _rebound(function.__code__)):
                 self.found[f"{label}.{name}"] = self.outliner.whole(held, must_know=False)
+        for name, held in vars(function).items():
+            if not name.startswith("_"):
+                self.visit_library_data(label, name, held)
         if (compiled := vars(function).get("_torchdynamo_orig_callable")) is not None:
             self.visit(f"{label}.compiled", compiled)
         answer = torch_state.answer_of(function) if is_torch_name(home_of(function)) else None
@@ -276,7 +330,7 @@ class _Reach:
 
     def read_code(self, label: str, function: types.FunctionType, code: types.CodeType) -> None:
         scope, constants = function.__globals__, []
-        built_in = vars(builtins)
+        built_in = function.__builtins__
         home = self.unique(str(scope.get("__name__")), scope)
         for step, following in itertools.pairwise(dis.get_instructions(code)):
             is_handled = following.opname != "CONTAINS_OP"
@@ -308,6 +362,12 @@ def _rebound(code: types.CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
 
 
+def _texts(code: types.CodeType) -> list[str]:
+    """Returns the code's strings, and the attributes that any of them reads if it is used as a format."""
+    texts = [text for text in _flat(code.co_consts) if isinstance(text, str)]
+    return texts + [name for text in texts for field in _FIELD.findall(text) for name in re.findall(r"\w+", field)]
+
+
 def _flat(constants: Any) -> list[Any]:
     return [leaf for it in constants for leaf in (_flat(it) if type(it) in (tuple, frozenset) else [it])]
 
@@ -329,6 +389,10 @@ def _is_code(value: Any) -> bool:
 
 def _is_behaviour(name: str, member: Any) -> bool:
     is_code = isinstance(member, types.FunctionType) or wrapped_functions(member) is not None
+    # Such as a partialmethod or a callable object, which can stand for a special method.
+    is_code |= (callable(member) or hasattr(type(member), "__get__")) and not (
+        isinstance(member, (type, *NATIVE_CALLABLES)) or by_name(member)
+    )
     is_derived = name in ("_abc_impl", "_backward_cls", "_value2member_map_")
     return is_code or not (name.startswith("__") or is_derived or isinstance(member, types.MemberDescriptorType))
 
@@ -347,7 +411,15 @@ def opaque(fingerprints: Fingerprinter, value: Any, label: str = "") -> str:
 
 
 def custom_operators() -> list[str]:
-    return [name for name in torch._C._dispatch_get_all_op_names() if name.partition("::")[0] not in _TORCH_NAMESPACES]
+    return list(filter(_is_custom, torch._C._dispatch_get_all_op_names()))
+
+
+def _is_custom(name: str) -> bool:
+    """Returns True for an operator that is not torch's own. A program may define one in a namespace of torch's."""
+    if name.partition("::")[0] not in _TORCH_NAMESPACES:
+        return True
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    return definition is not None and not is_fixed(home_of(definition._init_fn))
 
 
 def operator_names(value: Any) -> list[str]:
@@ -356,9 +428,7 @@ def operator_names(value: Any) -> list[str]:
         value = value._opoverload
     if isinstance(value, torch._ops.OpOverloadPacket):
         return [name for overload in value.overloads() for name in operator_names(getattr(value, overload))]
-    return (
-        [value.name()] if isinstance(value, torch._ops.OpOverload) and value.namespace not in _TORCH_NAMESPACES else []
-    )
+    return [value.name()] if isinstance(value, torch._ops.OpOverload) and _is_custom(value.name()) else []
 
 
 def operator(fingerprints: Fingerprinter, name: str) -> str:

@@ -9,7 +9,7 @@ import sys
 import types
 from typing import Any
 
-from preheat.replay.identity.fingerprint import is_torch_name
+from preheat.replay.identity.fingerprint import IMMUTABLE_TYPE, is_torch_name
 
 # Importing one of these imports Dynamo, or takes as long. No stored path may lead through them needlessly.
 _COMPILER = re.compile(r"torch\.(_dynamo|_inductor|_functorch|_subclasses|_higher_order_ops|_export|fx)\b|preheat\b")
@@ -39,7 +39,17 @@ def home_of(value: Any) -> str:
         return str(value.__globals__.get("__name__"))
     if issubclass(type(value), types.ModuleType):
         return str(vars(value).get("__name__"))
-    return str((value if issubclass(type(value), type) else type(value)).__module__)
+    kind = value if issubclass(type(value), type) else type(value)
+    module = str(kind.__module__)
+    return "<made at run time>" if is_standard(module) and _is_made_for_a_caller(kind, module) else module
+
+
+def _is_made_for_a_caller(kind: type, module: str) -> bool:
+    """Returns True for a class that only names the module that made it, as one from ``make_dataclass`` does."""
+    if kind.__flags__ & IMMUTABLE_TYPE or "<locals>" in kind.__qualname__:
+        return False
+    held = getattr(sys.modules.get(module), "__dict__", {}).get(kind.__qualname__.partition(".")[0])
+    return held is None if "." in kind.__qualname__ else held is not kind
 
 
 def is_fixed(module: str) -> bool:

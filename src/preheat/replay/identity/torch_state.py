@@ -66,7 +66,9 @@ def _switches(function: types.FunctionType) -> list[tuple[str, bool]]:
 
 
 def is_settings_object(value: Any) -> bool:
-    """Returns True for such as ``torch.backends.cudnn``, whose attributes are read from C++ when they are asked for."""
+    """Returns True for such as ``torch.backends.cudnn`` or a config module, whose settings are not in ``__dict__``."""
+    if isinstance(value, torch.utils._config_module.ConfigModule):
+        return True
     return not isinstance(value, type | types.FunctionType) and type(value).__module__.startswith("torch.backends")
 
 
