@@ -1,0 +1,109 @@
+"""No lookup waits for another thread's compile, lease or request to a remote store.
+
+Nothing here is timed. One thread is held at the point in question until the others have answered.
+"""
+
+import pytest
+
+HOLDING = """
+    import threading
+    from concurrent.futures import ThreadPoolExecutor
+    inside, release = threading.Event(), threading.Event()
+    def hold():
+        inside.set()
+        assert release.wait(300), "the other thread was kept waiting"
+    def holding(function):
+        def held(*args, **kwargs):
+            if threading.current_thread() is not threading.main_thread() and not inside.is_set(): hold()
+            return function(*args, **kwargs)
+        return held
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 4)
+        def forward(self, x): return self.layer(x).sin()
+    def new(x): return x.cos() * 2
+    def absent(x): return x.tanh()
+    torch.set_grad_enabled(False)
+    model, x, pool = Model(), data(2, 4), ThreadPoolExecutor(1)
+"""
+
+PLACES = {
+    "tracing": "from torch._dynamo.symbolic_convert import InstructionTranslatorBase as owner; name = 'step'",
+    "compiling": "from torch._inductor.graph import GraphLowering as owner; name = 'run'",
+    "waiting for a lease": "from preheat.store.leases.lease import Lease as owner; name = '_contend'",
+    "asking the remote store": "from preheat.store.remote import Remote as owner; name = 'read'",
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_first_hit_and_misses_are_answered_while_another_thread_is(project, place):
+    project.write(f"""{HOLDING}
+    if VERSION:
+        {PLACES[place]}
+        setattr(owner, name, holding(getattr(owner, name)))
+        other = pool.submit(torch.compile(new), x)
+        assert inside.wait(300)
+    same(torch.compile(model)(x), model(x))
+    if VERSION:
+        same(preheat.compile(absent, on_miss="eager")(x), absent(x))
+        try: preheat.compile(absent, on_miss="error")(x)
+        except preheat.CacheMiss: release.set()
+        assert (preheat.stats().direct_hits, preheat.stats().compiles) == (1, 0)
+        same(other.result(), new(x))
+    """).run()
+    run = project.run(VERSION=1, remote=project.root / "remote", timeout=600)
+    assert run.served == {"direct_hits": 1, "eager_fallbacks": 1, "compiles": 1}
+
+
+@pytest.mark.parametrize("on_miss", ["compile", "error"])
+def test_entry_that_fails_only_for_another_thread_s_patches_is_still_hit(project, on_miss):
+    """As FX does while it traces, the other thread's compile replaces a method of every module for a while."""
+    project.write(f"""{HOLDING}
+    if VERSION:
+        from torch._inductor.graph import GraphLowering
+        from preheat.runtime.serve import search
+        run, find, call = GraphLowering.run, search.find, nn.Module.__call__
+        def patching(*args):
+            nn.Module.__call__ = lambda *args: call(*args)
+            hold()
+            nn.Module.__call__ = call
+            return run(*args)
+        def finding(*args):
+            found = find(*args)
+            if inside.is_set() and not release.is_set():
+                assert found.is_doubtful
+                release.set()
+            return found
+        GraphLowering.run, search.find = patching, finding
+        other = pool.submit(torch.compile(new), x)
+        assert inside.wait(300)
+    same(preheat.compile(model, on_miss={on_miss!r} if VERSION else None)(x), model(x))
+    if VERSION: same(other.result(), new(x))
+    """).run()
+    run = project.run(VERSION=1)
+    assert (run.served, run.misses) == ({"direct_hits": 1, "compiles": 1}, {"new": 1})
+
+
+def test_threads_that_start_together_all_hit_from_a_remote_store(project):
+    project.write("""
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        def scaling(factor):
+            def f(x):
+                x = x + factor
+                torch._dynamo.graph_break()
+                return x + factor
+            return f
+        functions, together = [torch.compile(scaling(factor), dynamic=False) for factor in (1, 2)], threading.Barrier(8)
+        def call(index):
+            if VERSION: together.wait()
+            same(functions[index % 2](data(4)), data(4) + 2 * (1 + index % 2))
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(8 if VERSION else 1) as pool: list(pool.map(call, range(8)))
+    """)
+    shared = {"remote": project.root / "remote", "timeout": 600}
+    project.run(**shared)
+    for machine in range(5):
+        run = project.run(VERSION=1, dir=project.root / str(machine), compiler=False, on_miss="error", **shared)
+        assert (run.served, run.misses) == ({"direct_hits": 4}, {})
