@@ -2,7 +2,8 @@ PYTHON ?= python3
 # The version to develop on, and the one that `make test-torch` tests.
 BASE_TORCH = 2.13.0
 TORCH ?= 2.16.0
-TESTS ?= tests/test_replay.py tests/test_staleness.py tests/test_properties.py tests/test_hunt.py tests/test_warm_start.py
+TESTS ?= tests/programs/test_replay.py tests/programs/test_staleness.py tests/programs/test_hunt.py \
+	tests/unit/replay/test_properties.py tests/system/test_warm_start.py
 
 BIN = .venv/bin
 OTHER = .venv-torch-$(TORCH)
