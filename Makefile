@@ -34,12 +34,14 @@ benchmark-all: benchmark
 test-torch: $(OTHER)/has-tests
 	$(OTHER)/bin/python -m pytest -n auto --maxprocesses 8 $(TESTS)
 
-$(BIN)/python:
+# pip chooses torch, as it would for a user; uv installs the rest, several times faster.
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv torch==$(BASE_TORCH)
 
-.venv/has-%: pyproject.toml | $(BIN)/python
-	@echo "Installing torch $(BASE_TORCH) and preheat[$*] into .venv; this takes a few minutes, once."
-	$(BIN)/pip install --quiet torch==$(BASE_TORCH) --editable '.[$*]'
+.venv/has-%: pyproject.toml | $(BIN)/uv
+	@echo "Installing preheat[$*] into .venv; this takes a minute or two, once."
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python torch==$(BASE_TORCH) --editable '.[$*]'
 	@touch $@
 
 $(OTHER)/has-tests: .venv/has-dev

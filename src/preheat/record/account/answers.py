@@ -29,8 +29,8 @@ from preheat.record.account.census import NOT_CONSTANT, Census
 from preheat.record.account.sightings import FoldedCall, is_about_tensor
 from preheat.record.account.trackers import Depth
 from preheat.record.graph.builder import BuiltGraph
-from preheat.record.guards.translator import Translator
 from preheat.record.guards.paths import as_source, escaped, is_process_group
+from preheat.record.guards.translator import Translator
 from preheat.replay.identity.fingerprint import is_torch_name, literal, name_of
 from preheat.replay.identity.origins import home_of, is_compiler, is_fixed, is_query, is_traced_state
 

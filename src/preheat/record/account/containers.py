@@ -32,7 +32,7 @@ _BLIND_STEPS = (
     *("IS_OP", "TO_BOOL", "LOAD_", "STORE_FAST"),
 )
 _SET_OPERATORS = frozenset({"|", "&", "-", "^", "|=", "&=", "-=", "^="})
-_SET_OPERANDS = (set, frozenset, type({}.keys()), type({}.items()))
+_SET_OPERANDS: tuple[type, ...] = (set, frozenset, type({}.keys()), type({}.items()))
 _BLIND_FUNCTIONS = (set, frozenset, len, bool, isinstance, sorted, min, max, any, all)
 _BLIND_METHODS = frozenset(
     {"union", "intersection", "difference", "symmetric_difference", "issubset", "issuperset", "isdisjoint", "copy"}

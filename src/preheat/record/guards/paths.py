@@ -20,10 +20,10 @@ from preheat.compat.evaluator import Frame
 from preheat.entry.guards import Path
 from preheat.errors import NotReplayable
 from preheat.replay.guards import helpers
+from preheat.replay.guards.paths import Unreachable, Values, expression, kind_of, spelled
 from preheat.replay.identity.fingerprint import literal, module_name, name_of
 from preheat.replay.identity.origins import home_of, is_fixed
 from preheat.replay.identity.outline import attributes
-from preheat.replay.guards.paths import Unreachable, Values, expression, kind_of, spelled
 
 _BASE = "__base__"
 _ROOTS = ("L", "G", _BASE, "__import__", "___get_torch_function_mode_stack_at")

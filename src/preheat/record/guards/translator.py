@@ -19,12 +19,12 @@ from torch._guards import DuplicateInputs, StorageOverlap
 
 from preheat.entry.guards import Check, Fact, Guards, Hold, Import, Pin, Probe, TensorCheck
 from preheat.errors import NotReplayable
+from preheat.record.guards.checker import compile_checks
 from preheat.record.guards.paths import PathTable, as_source, escaped, is_behind_getattr, is_process_group
 from preheat.replay.guards import bind, helpers
-from preheat.record.guards.checker import compile_checks
+from preheat.replay.guards.paths import expression
 from preheat.replay.identity.fingerprint import Fingerprinter, literal
 from preheat.replay.identity.outline import Outliner
-from preheat.replay.guards.paths import expression
 
 Sizes = tuple[tuple[int | None, ...], tuple[int | None, ...]]
 

@@ -225,7 +225,9 @@ _NEVER_IN_A_GRAPH = {("torch", name) for name in ("compile", "save", "load", "ma
 def snapshot(fingerprints: Fingerprinter) -> dict[str, str]:
     state = _global_state() | _back_ends() | _patches(fingerprints) | _extensions(fingerprints)
     state |= {name: opaque(fingerprints, value, name) for name, value in _changed_settings()}
-    state |= {f"the bytecode hook {name_of(hook)}": opaque(fingerprints, hook) for hook in dynamo_if_loaded.bytecode_hooks()}
+    state |= {
+        f"the bytecode hook {name_of(hook)}": opaque(fingerprints, hook) for hook in dynamo_if_loaded.bytecode_hooks()
+    }
     if dynamo_if_loaded.raises_at_graph_breaks():
         state["error_on_graph_break"] = "True"
     if overrides := registries.overrides():
