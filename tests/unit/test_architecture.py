@@ -95,9 +95,28 @@ def test_only_compat_record_and_listed_modules_reach_into_the_compiler(modules):
     assert {name for name, tree in others.items() if names_the_compiler(tree)} == MAY_NAME_THE_COMPILER.keys()
 
 
-def test_only_the_process_has_hooks_and_variables_that_are_rebound(modules):
-    def owns_state(tree):
-        words = {getattr(node, "attr", None) for node in ast.walk(tree)} | set(dotted_names(tree))
-        return bool(words & {"register_at_fork", "atexit"}) or any(isinstance(it, ast.Global) for it in ast.walk(tree))
+def owns_state(tree):
+    """Whether a module rebinds a global, or can register a fork or exit hook."""
+    attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    imported = {part for name in dotted_names(tree) for part in name.split(".")}
+    has_hook = "atexit" in imported or "register_at_fork" in attributes | imported
+    return has_hook or any(isinstance(node, ast.Global) for node in ast.walk(tree))
 
+
+def test_only_the_process_has_hooks_and_variables_that_are_rebound(modules):
     assert [name for name, tree in modules.items() if owns_state(tree)] == ["preheat.process"]
+
+
+@pytest.mark.parametrize(
+    ("source", "is_found"),
+    [
+        ("import atexit", True),
+        ("from atexit import register", True),
+        ("os.register_at_fork(before=f)", True),
+        ("from os import register_at_fork", True),
+        ("def f():\n    global count", True),
+        ("weakref.finalize(code, f).atexit = False", False),
+    ],
+)
+def test_hidden_state_is_found(source, is_found):
+    assert owns_state(ast.parse(source)) is is_found

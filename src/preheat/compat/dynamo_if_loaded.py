@@ -12,6 +12,7 @@ from preheat import process
 from preheat.compat import imports
 
 PACKAGE = "torch._dynamo"
+SETTINGS = "torch._dynamo.config"
 # Rewritten bytecode calls small functions of this module.
 UTILITIES = "torch._dynamo.utils"
 # Dynamo starts from a function of this module when it is given one of torch's own layers.
@@ -36,7 +37,7 @@ def load() -> None:
 
 def setting(name: str) -> Any:
     """Returns one of Dynamo's settings, or None if nobody can have changed it."""
-    return getattr(imports.loaded("torch._dynamo.config"), name, None)
+    return getattr(imports.loaded(SETTINGS), name, None)
 
 
 def stance() -> str:

@@ -7,15 +7,13 @@ import functools
 import html
 import math
 from importlib import resources
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
 from preheat.report import text
+from preheat.report.data import ReportData
 from preheat.report.rows import Kind, Served, share, short_name
-
-if TYPE_CHECKING:
-    from preheat.report.result import Report
 
 _MAX_BARS = 24
 _LANES = 40
@@ -52,7 +50,7 @@ class Bar(NamedTuple):
     calls: int
 
 
-def _coverage(report: Report) -> list[Coverage]:
+def _coverage(report: ReportData) -> list[Coverage]:
     forms: dict[str, tuple[str, Any]] = {
         "FLOPs": ("flops", functools.partial(text.scaled, unit="FLOP")),
         "Time": ("seconds", text.duration),
@@ -80,7 +78,7 @@ def _bars(pairs: list[tuple[int | float, int]]) -> list[Bar]:
     return [Bar(f"{low + index * width:.6g}+", counts[index]) for index in range(max(counts) + 1)]
 
 
-def _plots(report: Report) -> list[tuple[str, str, list[Bar], list[str]]]:
+def _plots(report: ReportData) -> list[tuple[str, str, list[Bar], list[str]]]:
     """One size passes through many frames. It is drawn once, under its plainest name, with its other names."""
     sizes = [(frame, label, pairs) for frame, labels in report.histograms.items() for label, pairs in labels.items()]
     plots: dict[Any, tuple[str, str, list[Bar], list[str]]] = {}
@@ -94,7 +92,7 @@ def _plots(report: Report) -> list[tuple[str, str, list[Bar], list[str]]]:
     return list(plots.values())
 
 
-def _lanes(report: Report) -> list[tuple[str, list[Served]]]:
+def _lanes(report: ReportData) -> list[tuple[str, list[Served]]]:
     """One for each frame, or for each rank of a job."""
     by_rank = len({each.rank for each in report.timeline}) > 1
     lanes: dict[str, list[Served]] = {}
@@ -111,7 +109,7 @@ def _ticks(end: float) -> list[float]:
     return [step * index for index in range(math.ceil(end / step) + 1)]
 
 
-def _misses(report: Report) -> list[tuple[str, int, list[tuple[str, ...]]]]:
+def _misses(report: ReportData) -> list[tuple[str, int, list[tuple[str, ...]]]]:
     examples: dict[str | None, dict[tuple[str, ...], None]] = collections.defaultdict(dict)
     for each in report.timeline:
         examples[each.reason][each.frame, *each.causes] = None
@@ -138,7 +136,7 @@ def _template() -> jinja2.Template:
     return environment.from_string(files.joinpath("page.html").read_text(encoding="utf-8"))
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     return _template().render(
         report=report,
         total=report.total,
@@ -156,7 +154,7 @@ def render(report: Report) -> str:
     )
 
 
-def framed(report: Report) -> str:
+def framed(report: ReportData) -> str:
     """For a notebook, whose own styles the page must not touch."""
     style = "width: 100%; height: 48rem; border: 0"
     return f'<iframe sandbox style="{style}" srcdoc="{html.escape(render(report))}"></iframe>'

@@ -21,11 +21,12 @@ from preheat.profile import live
 from preheat.replay.report_hooks import ReportHooks
 from preheat.report import profiler, result
 from preheat.report.causes import Causes
+from preheat.report.data import Histograms
 from preheat.report.errors import ReportError
 from preheat.report.graphs import Meter
 from preheat.report.ledger import Ledger
 from preheat.report.lines import Follower
-from preheat.report.result import Histograms, Report
+from preheat.report.result import Report
 from preheat.report.rows import Eager, Graph, Rank, added_counts
 from preheat.report.timeline import Timeline
 

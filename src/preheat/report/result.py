@@ -13,73 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from preheat.report import rows, text
+from preheat.report.data import Histograms, ReportData
 from preheat.report.errors import ReportError
-from preheat.report.rows import Eager, Graph, Kind, Rank, Served, Shares, Work
 
 VERSION = 1
-MAX_TIMELINE = 2000
-
-# By frame, then by a label such as "x.size(0)": each value with its number of calls.
-Histograms = dict[str, dict[str, list[tuple[int | float, int]]]]
 
 
-class Report(Struct, kw_only=True):
+class Report(ReportData, kw_only=True):
     """How much of a program ran in compiled graphs. Reports add up with ``+`` and ``sum()``."""
-
-    graphs: list[Graph] = []
-    uncaptured: list[Eager] = []
-    ranks: list[Rank] = []
-    timeline: list[Served] = []
-    misses: dict[str, int] = {}
-    histograms: Histograms = {}
-    # Heavy operators that have no FLOP formula.
-    uncounted: list[str] = []
-    # What the measurement left out.
-    notes: list[str] = []
-
-    def __post_init__(self) -> None:
-        self.graphs = sorted(rows.added(self.graphs), key=lambda row: (-row.work.seconds, row.key))
-        self.uncaptured = sorted(rows.added(self.uncaptured), key=lambda row: (-row.seconds, row.key))
-        self.ranks = sorted(rows.added(self.ranks), key=lambda row: row.key)
-        self.timeline = sorted(self.timeline, key=lambda each: (each.start, each.frame))[:MAX_TIMELINE]
-        self.uncounted, self.notes = sorted(set(self.uncounted)), sorted(set(self.notes))
-
-    @property
-    def in_graphs(self) -> Work:
-        return sum((graph.work for graph in self.graphs), Work())
-
-    @property
-    def outside(self) -> Work:
-        """The part of the eager work that was not under torch.compile at all."""
-        return sum((row.work for row in self.uncaptured if row.kind is Kind.OUTSIDE), Work())
-
-    @property
-    def total(self) -> Work:
-        return sum((row.work for row in self.uncaptured), self.in_graphs)
-
-    @property
-    def captured(self) -> Shares:
-        return self.in_graphs.of(self.total)
-
-    @property
-    def graph_calls(self) -> int:
-        return sum(graph.calls + graph.backward_calls for graph in self.graphs)
-
-    @property
-    def operators_fused(self) -> int:
-        """The calls from Python that the graphs saved: their operators, less one for each call of a graph."""
-        return max(0, self.in_graphs.operators - self.graph_calls)
-
-    @property
-    def compile_seconds(self) -> float:
-        return sum(rank.compile_seconds for rank in self.ranks)
-
-    @property
-    def load_seconds(self) -> float:
-        return sum(rank.load_seconds for rank in self.ranks)
 
     def __add__(self, other: Report) -> Report:
         return combine([self, other]) if isinstance(other, Report) else NotImplemented

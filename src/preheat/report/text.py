@@ -5,14 +5,12 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
+from preheat.report.data import ReportData
 from preheat.report.rows import Kind, Work
-
-if TYPE_CHECKING:
-    from preheat.report.result import Report
 
 _SHOWN_ROWS = 8
 _LONGEST_SOURCE = 100
@@ -62,7 +60,7 @@ def _amounts(work: Work) -> list[str]:
     return [f"{work.operators:,}", duration(work.seconds), scaled(work.flops, "FLOP")]
 
 
-def _coverage(report: Report) -> Iterator[str]:
+def _coverage(report: ReportData) -> Iterator[str]:
     shares = map(percent, msgspec.structs.astuple(report.captured))
     columns = zip(
         ("operators", "time", "FLOPs"), shares, _amounts(report.in_graphs), _amounts(report.total), strict=True
@@ -76,7 +74,7 @@ def _coverage(report: Report) -> Iterator[str]:
     yield f"  apart from that: {duration(report.compile_seconds)} compiling, {duration(report.load_seconds)} loading"
 
 
-def _eager(report: Report) -> Iterator[str]:
+def _eager(report: ReportData) -> Iterator[str]:
     yield "Outside graphs, by time"
     total = report.total
     # Setting a model up often takes longest, and must not crowd out what a graph break costs.
@@ -93,7 +91,7 @@ def _eager(report: Report) -> Iterator[str]:
         yield f"  and {counted(hidden, 'more line')}"
 
 
-def _graphs(report: Report) -> Iterator[str]:
+def _graphs(report: ReportData) -> Iterator[str]:
     yield "Graphs, by time"
     table = [["", "calls", "operators", "time", "work", "moved", "FLOP/B", "speed"]]
     for graph in report.graphs[:_SHOWN_ROWS]:
@@ -105,7 +103,7 @@ def _graphs(report: Report) -> Iterator[str]:
         yield f"  and {counted(len(report.graphs) - _SHOWN_ROWS, 'more graph')}"
 
 
-def _ranks(report: Report) -> Iterator[str]:
+def _ranks(report: ReportData) -> Iterator[str]:
     yield "By rank"
     table = [["job", "rank", "runs", "operators", "time", "FLOPs", "hits", "compiles", "compiling"]]
     for rank in report.ranks:
@@ -115,12 +113,12 @@ def _ranks(report: Report) -> Iterator[str]:
     yield from _aligned(table)
 
 
-def remarks(report: Report) -> list[str]:
+def remarks(report: ReportData) -> list[str]:
     uncounted = f"The FLOPs of {', '.join(report.uncounted)} are uncounted; preheat.fx.register_flops adds a formula."
     return [*([uncounted] if report.uncounted else []), *report.notes]
 
 
-def summary(report: Report) -> str:
+def summary(report: ReportData) -> str:
     sections = [
         list(_coverage(report)),
         list(_ranks(report)) if len(report.ranks) > 1 else [],
@@ -138,7 +136,7 @@ def _cell(value: Any) -> Any:
     return f"'{printable(value)}" if value.lstrip().startswith(tuple("=+-@")) else printable(value)
 
 
-def _records(report: Report) -> Iterator[dict[str, Any]]:
+def _records(report: ReportData) -> Iterator[dict[str, Any]]:
     def amounts(work: Work, whole: Work) -> dict[str, Any]:
         shares = msgspec.structs.asdict(work.of(whole))
         return msgspec.structs.asdict(work) | {f"share_{name}": share for name, share in shares.items()}
@@ -162,7 +160,7 @@ def _records(report: Report) -> Iterator[dict[str, Any]]:
         yield named | amounts(row.work, total)
 
 
-def table(report: Report) -> str:
+def table(report: ReportData) -> str:
     output = io.StringIO()
     writer = csv.DictWriter(output, _COLUMNS.split(","), lineterminator="\n")
     writer.writeheader()

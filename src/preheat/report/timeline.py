@@ -7,7 +7,7 @@ from typing import Any
 
 from preheat.counters import Outcome
 from preheat.host import ranks
-from preheat.report.result import MAX_TIMELINE
+from preheat.report.data import MAX_TIMELINE
 from preheat.report.rows import Served
 from preheat.store import journal
 

@@ -64,7 +64,7 @@ def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:
             return f"it was compiled with the option {name}"
     for name in ("compiled_autograd", "caching_precompile", "enable_compiler_collectives"):
         if dynamo_if_loaded.setting(name):
-            return f"torch._dynamo.config.{name} is set"
+            return f"{dynamo_if_loaded.SETTINGS}.{name} is set"
     if isinstance(model, torch.jit.ScriptModule) or not (callable(model) or isinstance(model, classmethod)):
         return f"it is a {type(model).__name__}"
     return ""
