@@ -17,35 +17,13 @@ from preheat.errors import Damaged, PreheatError, RemoteFault
 from preheat.process import SharedState
 from preheat.store import deadline
 from preheat.store.base import Store, touch
+from preheat.store.rest import Rest
 from preheat.store.uploads import Uploads
 
 T = TypeVar("T")
-FIRST_REST_SECONDS = 60.0
-LONGEST_REST_SECONDS = 600.0
 _MAX_LIES = 3
 # These say that the server is out of order. The others may be about one kind of request, such as writing.
 _OUTAGES = (Cause.REFUSED, Cause.TIMEOUT, Cause.LYING)
-
-
-class Rest:
-    """The time after a failure in which nothing is asked. It doubles with each failure in a row."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._fault: RemoteFault | None = None
-        self._until = self._length = 0.0
-
-    @property
-    def fault(self) -> RemoteFault | None:
-        return self._fault if self._clock() < self._until else None
-
-    def begin(self, fault: RemoteFault) -> None:
-        if self.fault is None:
-            self._length = min(2 * self._length or FIRST_REST_SECONDS, LONGEST_REST_SECONDS)
-        self._fault, self._until = fault, self._clock() + self._length
-
-    def end(self) -> None:
-        self._fault, self._length = None, 0.0
 
 
 def as_fault(error: Exception, seconds: float) -> RemoteFault:

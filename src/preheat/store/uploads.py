@@ -6,21 +6,30 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from preheat.counters import Cause, Counters
 from preheat.errors import PreheatWarning, RemoteFault
 from preheat.store import deadline
 from preheat.store.base import Store
 from preheat.store.objects import Parcel
-
-if TYPE_CHECKING:
-    from preheat.store.remote import Remote
+from preheat.store.rest import Rest
 
 MAX_WAITING_BYTES = 256 * 2**20
 # An upload gets the timeout, and beyond it the time that its size takes at this speed.
 SLOWEST_BYTES_PER_SECOND = 10**6
+
+
+class Destination(Protocol):
+    """What uploads need of a ``Remote``."""
+
+    readonly: bool
+    writing: Rest
+
+    def store(self) -> Store: ...
+
+    def request(self, jobs: Sequence[Callable[[Store], None]], rest: Rest, longer: float = 0.0) -> object: ...
 
 
 def _put(key: str, data: bytes, store: Store) -> None:
@@ -34,7 +43,7 @@ def _delete(key: str, store: Store) -> None:
 class Uploads:
     """What fails stays first in line, and is tried again with the next upload after the rest, or by ``finish``."""
 
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: Destination) -> None:
         self._remote = remote
         # A key alone is a record to remove.
         self._waiting: collections.deque[Parcel | str] = collections.deque()

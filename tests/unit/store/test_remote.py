@@ -33,7 +33,8 @@ from preheat.host import stores
 from preheat.store import DirectoryStore, MemoryStore, deadline, open_store
 from preheat.store.cache import Cache
 from preheat.store.objects import blob_key
-from preheat.store.remote import FIRST_REST_SECONDS, Remote
+from preheat.store.remote import Remote
+from preheat.store.rest import FIRST_REST_SECONDS
 from preheat.store.verify import verify
 
 KINDS = ["directory", "redis", "s3"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import os
 import re
 import threading
@@ -83,7 +84,7 @@ class CloudStore:
         if pid not in self._relays:
             from preheat.store.servers.relay import Relay
 
-            self._relays[pid] = Relay(self._url, self._timeout)
+            self._relays[pid] = Relay(functools.partial(CloudStore, self._url, self._timeout))
         return self._relays[pid]
 
     def _connect(self) -> Any:

@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from preheat.errors import StoreError
@@ -15,9 +16,9 @@ _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from preheat.store.servers.r
 
 
 class Relay:
-    """The process ends when its input does, which is when we do."""
+    """A process that opens a store with ``open_store``, which must be picklable. It ends when this process does."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, open_store: Callable[[], object]) -> None:
         self._lock = threading.Lock()
         # A session of its own: after Ctrl-C, there may still be uploads to finish.
         self._process = subprocess.Popen(
@@ -27,8 +28,8 @@ class Relay:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        # Not as an argument, which any user could read.
-        self.call("open", url, timeout)
+        # Through the pipe, since any user can read a command line and the URL may hold a secret.
+        self.call("open", open_store)
 
     def call(self, method: str, *arguments: object) -> Any:
         requests, answers = self._process.stdin, self._process.stdout
@@ -46,8 +47,7 @@ class Relay:
 
 
 def serve() -> None:
-    from preheat.store.servers.cloud import CloudStore
-
+    """Answers the requests on standard input. This is the main function of the relay's process."""
     store = None
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
@@ -55,7 +55,7 @@ def serve() -> None:
             answer: object = None
             try:
                 if method == "open":
-                    store = CloudStore(*arguments)
+                    store = arguments[0]()
                 elif method == "scan":
                     answer = list(getattr(store, method)(*arguments))
                 else:
