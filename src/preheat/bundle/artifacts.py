@@ -19,7 +19,7 @@ from preheat.store.base import Store
 from preheat.store.cache import Cache
 from preheat.store.directory import DirectoryStore, is_writable
 from preheat.store.memory import Overlay
-from preheat.store.objects import Parcel, blob_key, pack_blob, whole_blob
+from preheat.store.objects import Parcel, blob_key, pack_blob, record_key, whole_blob
 
 
 def usable_cache() -> Cache:
@@ -77,7 +77,7 @@ def record(kind: str, key: str, content: object) -> None:
         artifact = msgspec.structs.replace(artifact, revision=held.revision + 1)
     if is_read_only(cache):
         encoded = records.encode(artifact)
-        name = f"{Artifact.kind}/{of_inputs(kind)}/{of_content(encoded)}"
+        name = record_key(Artifact.kind, of_inputs(kind), encoded)
         Parcel(name, encoded, {blob_key(digest): pack_blob(data)}, {}).write(store_for_this_process(cache))
     else:
         name = cache.publish(of_inputs(kind), artifact, {digest: data})

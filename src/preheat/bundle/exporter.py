@@ -15,12 +15,13 @@ from preheat.bundle.container import Reader
 from preheat.bundle.errors import BundleError
 from preheat.bundle.packer import Packing
 from preheat.bundle.recorders import Recorder
-from preheat.bundle.schema import PROFILES, Keys, keys_of, store_kind
+from preheat.bundle.schema import PROFILES, Keys, keys_of
 from preheat.bundle.selection import Selection
 from preheat.bundle.unpacker import Checked
 from preheat.host import jobs as this_job
 from preheat.host import stores
 from preheat.notices import warn_once
+from preheat.store.base import store_kind
 from preheat.store.signing import Signer, Verifier
 
 File = str | os.PathLike[str]

@@ -13,11 +13,12 @@ from preheat.bundle.container import Reader
 from preheat.bundle.errors import BundleError
 from preheat.bundle.exporter import verifier
 from preheat.bundle.megacache import MegaCache
-from preheat.bundle.schema import Artifact, Keys, Outline, grouped, keys_of, kind_and_name, store_kind
+from preheat.bundle.schema import Artifact, Keys, Outline, grouped, keys_of, kind_and_name
 from preheat.bundle.unpacker import Checked, Source
 from preheat.compat.stock import stock_load_cache_artifacts
 from preheat.errors import Damaged
 from preheat.host import stores
+from preheat.store.base import store_kind
 from preheat.store.objects import blob_key, open_record
 
 

@@ -10,11 +10,12 @@ from preheat.bundle import megacache, summary, unpacker
 from preheat.bundle.container import Reader
 from preheat.bundle.errors import BundleError
 from preheat.bundle.exporter import verifier
-from preheat.bundle.schema import Outline, keys_of, store_kind
+from preheat.bundle.schema import Outline, keys_of
 from preheat.bundle.summary import Summary
 from preheat.bundle.unpacker import Source
 from preheat.entry.records import Entry, unconfirmed, unknown_rules
 from preheat.errors import SigningError
+from preheat.store.base import store_kind
 
 
 def _threads_of(entry: Outline) -> int | None:

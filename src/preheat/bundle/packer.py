@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from preheat import atomic
 from preheat.bundle import container
 from preheat.bundle.container import Seal, Writer, short
 from preheat.bundle.errors import BundleError
@@ -94,25 +95,28 @@ def _read_again(store: Store, key: str, checksum: bytes) -> bytes:
 
 
 @contextlib.contextmanager
-def replacing(file: Path) -> Iterator[BinaryIO]:
-    """Readers see the old file or the whole new one. Writers take turns, so that each adds to the last one's."""
-    folder = os.open(file.parent, os.O_RDONLY | os.O_DIRECTORY)
-    temporary = file.with_name(f".tmp-{os.urandom(8).hex()}")
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        # The folder is locked, since the file is replaced, and a lock file would stay behind. NFS refuses this.
+        # NFS refuses this.
         with contextlib.suppress(OSError):
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        # A child forked in the meantime shares the descriptor, so closing it would not be enough.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[BinaryIO]:
+    """Yields a stream whose content replaces ``file``. Writers take turns, so that each adds to the last one's."""
+    # The folder is locked, since the file is replaced, and a lock file would stay behind.
+    with _locked(file.parent), atomic.replacing(file) as temporary:
         with temporary.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         with contextlib.suppress(FileNotFoundError):
             temporary.chmod(stat.S_IMODE(file.stat().st_mode))
-        temporary.replace(file)
-    finally:
-        # A child forked in the meantime shares the descriptor, so closing it would not be enough.
-        with contextlib.suppress(OSError):
-            fcntl.flock(folder, fcntl.LOCK_UN)
-        os.close(folder)
-        with contextlib.suppress(OSError):
-            temporary.unlink()

@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from preheat.bundle.schema import PROFILES, Keys, Use, grouped, store_kind
+from preheat.bundle.schema import PROFILES, Keys, Use, grouped
 from preheat.process import SharedState, State
+from preheat.store.base import store_kind
 
 
 class Recorder:

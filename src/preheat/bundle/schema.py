@@ -10,6 +10,7 @@ from preheat.entry.digest import ContentDigest
 from preheat.entry.records import KINDS, Record
 from preheat.entry.target import Target
 from preheat.errors import Damaged, NewerRules
+from preheat.store.base import store_kind
 from preheat.store.objects import open_record
 
 # Keys by artifact kind: the store's keys for a built-in kind, and the user's own for a registered one.
@@ -58,10 +59,6 @@ def outline_of(stored: bytes, key: str) -> Outline:
             raise
         # Another kind may use these names for other things.
         return Outline(blobs=open_record(stored, key, Record).blobs)
-
-
-def store_kind(key: str) -> str:
-    return key.partition("/")[0]
 
 
 def kind_and_name(key: str, outline: Outline) -> tuple[str, str]:

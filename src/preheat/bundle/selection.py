@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 
-from preheat.bundle.schema import PROFILES, Outline, Use, kind_and_name, outline_of, store_kind
+from preheat.bundle.schema import PROFILES, Outline, Use, kind_and_name, outline_of
 from preheat.entry.digest import of_inputs
 from preheat.entry.records import Graph, Kernel, Quarantine, Tuning
 from preheat.errors import Damaged, NewerFormat
-from preheat.store.base import Store, is_key
+from preheat.store.base import Store, is_key, store_kind
 from preheat.store.cache import Cache
 from preheat.store.objects import is_record
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from preheat.bundle.schema import Keys, Outline, store_kind
+from preheat.bundle.schema import Keys, Outline
 from preheat.bundle.unpacker import Checked
 from preheat.entry.records import Entry
+from preheat.store.base import store_kind
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from typing import BinaryIO
 from preheat.bundle import container
 from preheat.bundle.container import Reader, short
 from preheat.bundle.errors import BundleError
-from preheat.bundle.schema import Outline, outline_of, store_kind
+from preheat.bundle.schema import Outline, outline_of
 from preheat.entry.records import Entry
 from preheat.errors import Damaged, NewerFormat, StoreError
-from preheat.store.base import Item, Store, touch
+from preheat.store.base import Item, Store, store_kind, touch
 from preheat.store.directory import DirectoryStore
 from preheat.store.objects import BLOBS, blob_key, is_record
 from preheat.store.signing import PUBLIC_KEY, SIGNATURES, Verifier, is_signature

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 
 from preheat.bundle import recorders
-from preheat.bundle.schema import PROFILES, Use, store_kind
+from preheat.bundle.schema import PROFILES, Use
 from preheat.entry import records
-from preheat.entry.digest import of_content, of_inputs
+from preheat.entry.digest import of_inputs
 from preheat.errors import StoreError
 from preheat.host import jobs, stores
 from preheat.process import State
-from preheat.store.base import touch
+from preheat.store.base import store_kind, touch
+from preheat.store.objects import record_key
 
 # An export finds these from the entries that they belong to, or by the job's name.
 _FOUND_OTHERWISE = ("kernels", "autotune", "quarantine", PROFILES, Use.kind)
@@ -24,7 +25,7 @@ def _store_use(key: str) -> None:
         return
     job = jobs.name()
     data = records.encode(Use(job=job, used=key))
-    name = f"{Use.kind}/{of_inputs(job)}/{of_content(data)}"
+    name = record_key(Use.kind, of_inputs(job), data)
     # Whatever keeps us from writing this is reported when an entry is written.
     with contextlib.suppress(OSError, StoreError):
         # The touch keeps it from being evicted before the record that it names.

@@ -9,6 +9,7 @@ import os
 from collections.abc import Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
+from preheat import wording
 from preheat.cli import common
 
 if TYPE_CHECKING:
@@ -24,13 +25,12 @@ _NOUNS = {
     "quarantine": ("quarantine mark",),
 }
 _MAX_FRAMES_SHOWN = 8
-_WIDEST_NAME = 36
 
 
 def _contents(keys: Mapping[str, Sized]) -> str:
     kinds = [kind for kind in dict.fromkeys([*_NOUNS, *keys]) if kind in keys]
-    counts = (common.count_text(len(keys[kind]), *_NOUNS.get(kind, (f"{kind} artifact",))) for kind in kinds)
-    return common.printable(", ".join(counts)) or "nothing"
+    counts = (wording.counted(len(keys[kind]), *_NOUNS.get(kind, (f"{kind} artifact",))) for kind in kinds)
+    return wording.printable(", ".join(counts)) or "nothing"
 
 
 def _require_usable_settings() -> None:
@@ -69,16 +69,15 @@ def import_(args: argparse.Namespace) -> None:
             print("torch's artifacts are in its own cache folder. Their graphs serve plain torch.compile, not preheat.")
 
 
-def _brief(name: str) -> str:
-    return name if len(name) <= _WIDEST_NAME else ".".join(name.split(".")[-2:])
-
-
 def _row(build: Build) -> tuple[str, ...]:
     variants = collections.Counter(build.frames)
-    frames = [_brief(name) + f" ({count} variants)" * (count > 1) for name, count in variants.items()]
+    frames = [
+        wording.short_name(name, unless_within=wording.WIDEST_NAME) + f" ({count} variants)" * (count > 1)
+        for name, count in variants.items()
+    ]
     if len(frames) > _MAX_FRAMES_SHOWN:
         frames[_MAX_FRAMES_SHOWN - 1 :] = [f"and {len(frames) - _MAX_FRAMES_SHOWN + 1} more"]
-    threads = "any number of threads" if build.threads is None else common.count_text(build.threads, "thread")
+    threads = "any number of threads" if build.threads is None else wording.counted(build.threads, "thread")
     needs = [f"{build.gpu or build.target}, {threads}", f"torch {build.torch}", build.python, build.system]
     return "\n".join(needs), "\n".join(frames), "no" if build.problems else "yes"
 
@@ -98,7 +97,7 @@ def inspect(args: argparse.Namespace) -> int:
             print()
             common.print_table(("built for", "frames", "runs here"), map(_row, summary.builds))
         verdict = "It will run on this machine." if summary.runs_here else "It will not run on this machine:"
-        print(common.printable("\n  ".join([f"\n{verdict}", *summary.problems])))
+        print(wording.printable("\n  ".join([f"\n{verdict}", *summary.problems])))
         if summary.unconfirmed:
             print(f"{common.unconfirmed_text(summary.unconfirmed)}.")
     return int(args.require_runnable and not summary.runs_here)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from preheat import settings
+from preheat import settings, wording
 
 STORE_SETTINGS = ("dir", "trust_dir")
 
@@ -44,11 +44,6 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def printable(text: str) -> str:
-    """Names come from users' code and from stores; none may steer the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
-
-
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -58,7 +53,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], right
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index in right else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
+        table.add_row(*(Text(wording.printable(str(cell))) for cell in row))
     console = Console()
     (console if console.is_terminal else Console(width=1000)).print(table)
 
@@ -90,12 +85,8 @@ def age_text(moment: float) -> str:
 
 
 def unconfirmed_text(count: int) -> str:
-    entries = count_text(count, "entry", "entries")
+    entries = wording.counted(count, "entry", "entries")
     return (
         f"{entries} of an earlier release must be confirmed by a trace, which needs no compiler; "
         "`preheat build SCRIPT` does that ahead of time"
     )
-
-
-def count_text(count: int, noun: str, plural: str = "") -> str:
-    return f"{count} {noun if count == 1 else plural or noun + 's'}"

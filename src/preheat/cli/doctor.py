@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import preheat
-from preheat import settings
+from preheat import settings, wording
 from preheat.cli import common
 from preheat.errors import SigningError, StoreError
 from preheat.host import toolchain
@@ -117,7 +117,7 @@ def _keys() -> Iterator[Finding]:
         return
     yield Finding("ok", "trust", f"only code signed by {' or '.join(verifier.public_keys)} is loaded")
     if unsigned:
-        yield Finding("note", "trust", f"no trusted key has signed {common.count_text(unsigned, 'entry', 'entries')}")
+        yield Finding("note", "trust", f"no trusted key has signed {wording.counted(unsigned, 'entry', 'entries')}")
     if signer is not None and signer.public_key not in verifier.public_keys:
         yield Finding("note", "trust", "the signing key is not a trusted one, so what is built here will not be loaded")
 

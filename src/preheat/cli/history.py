@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from preheat import counters
+from preheat import counters, wording
 from preheat.cli import common
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def why(args: argparse.Namespace) -> None:
         what = "misses and confirmations" if any(event.confirmed for event in misses) else "misses"
         print(f"The last {len(shown)} of {len(misses)} {what}; -n shows more.\n")
     print(
-        "\n\n".join(f"{_heading(it)}: {common.printable(journal.describe(it))}" for it in shown)
+        "\n\n".join(f"{_heading(it)}: {wording.printable(journal.describe(it))}" for it in shown)
         or "No misses are recorded."
     )
 

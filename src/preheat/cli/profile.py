@@ -7,7 +7,7 @@ import dataclasses
 import sys
 from typing import TYPE_CHECKING, Any
 
-from preheat import process, settings
+from preheat import process, settings, wording
 from preheat.cli import common
 from preheat.errors import PreheatError, SettingsError
 
@@ -36,7 +36,7 @@ def stored_jobs() -> list[tuple[str, str]]:
 
 
 def job_text(job: str, tag: str) -> str:
-    return common.printable(job + (f" (tag {tag})" if tag else ""))
+    return wording.printable(job + (f" (tag {tag})" if tag else ""))
 
 
 def _chosen_jobs() -> list[tuple[str, str]]:
@@ -83,7 +83,7 @@ def _profiles(args: argparse.Namespace) -> list[Profile]:
 def _summary(profile: Profile) -> str:
     runs = {name for frame in profile.frames.values() for name in frame.runs}
     counts = ((len(profile.frames), "frame"), (profile.calls, "call"), (len(runs), "run"))
-    return ", ".join(common.count_text(*each) for each in counts)
+    return ", ".join(wording.counted(*each) for each in counts)
 
 
 def show(args: argparse.Namespace) -> None:
@@ -129,9 +129,9 @@ def export(args: argparse.Namespace) -> None:
     if args.dynamic_sources:
         value, unmatched = names.dynamic_sources(profile)
         for source, reason in unmatched.items():
-            print(common.printable(f"preheat: left out {source}: {reason}"), file=sys.stderr)
+            print(wording.printable(f"preheat: left out {source}: {reason}"), file=sys.stderr)
         if args.file in (None, "-"):
-            print(common.printable(value))
+            print(wording.printable(value))
         else:
             with open(args.file, "w", encoding="utf-8") as stream:
                 print(value, file=stream)

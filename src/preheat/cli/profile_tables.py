@@ -6,6 +6,7 @@ import collections
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
+from preheat import wording
 from preheat.cli import common
 from preheat.profile import histogram, planning
 from preheat.profile.drift import Drift
@@ -51,8 +52,8 @@ def _histogram_rows(frame: FrameProfile) -> Iterator[tuple[str, ...]]:
 
 def _print_frame(name: str, frame: FrameProfile) -> None:
     ranks = sorted({run.rank for run in frame.runs.values() if run.rank is not None})
-    on_ranks = f" on {common.count_text(len(ranks), 'rank')}" if ranks else ""
-    print(f"\n{common.printable(name)}: {common.count_text(frame.calls, 'call')}{on_ranks}")
+    on_ranks = f" on {wording.counted(len(ranks), 'rank')}" if ranks else ""
+    print(f"\n{wording.printable(name)}: {wording.counted(frame.calls, 'call')}{on_ranks}")
     inputs = sorted(frame.inputs.items(), key=lambda item: (not item[1].varies, item[0]))
     if inputs:
         rest = [(f"  and {len(inputs) - 2 * _MOST_ROWS} more", "")] if len(inputs) > 2 * _MOST_ROWS else []
@@ -68,7 +69,7 @@ def _print_frame(name: str, frame: FrameProfile) -> None:
     if causes:
         print("\n  recompiled for")
     for text, times in causes.items():
-        print(common.printable(f"  {text}") + (f" ({times} times)" if times > 1 else ""))
+        print(wording.printable(f"  {text}") + (f" ({times} times)" if times > 1 else ""))
 
 
 def _numbered(names: Sequence[str]) -> Iterator[str]:
@@ -88,21 +89,22 @@ def print_frames(profile: Profile) -> None:
             print(f"\n  {frame.calls - own.calls} of these calls are from before it was edited")
 
 
-def short_name(frame: str) -> str:
-    return ".".join(frame.split(".")[-2:])
-
-
 def print_plan(variants: Sequence[planning.Variant]) -> None:
     def kind(variant: planning.Variant) -> str:
         return "static, if faster" if variant.static else "general" if variant.calls else "not seen, but likely"
 
-    rows = [(short_name(it.frame), it.inputs, share_text(it.share), kind(it)) for it in variants]
+    rows = [(wording.short_name(it.frame), it.inputs, share_text(it.share), kind(it)) for it in variants]
     common.print_table(("frame", "inputs", "calls", "variant"), rows, right=[2])
 
 
 def print_drift(found: Sequence[Drift]) -> None:
     rows = [
-        (short_name(it.frame), share_text(it.distance), share_text(it.uncovered), "\n".join(it.changes) or "none")
+        (
+            wording.short_name(it.frame),
+            share_text(it.distance),
+            share_text(it.uncovered),
+            "\n".join(it.changes) or "none",
+        )
         for it in found
     ]
     common.print_table(("frame", "drift", "outside the old plan", "changes"), rows, right=[1, 2])

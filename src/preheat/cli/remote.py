@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from preheat import settings
+from preheat import settings, wording
 from preheat.cli import common
 from preheat.errors import RemoteFault, SettingsError, SigningError, StoreError
 
@@ -74,7 +74,7 @@ def _conclude(args: argparse.Namespace, result: Copied, verb: str, place: str) -
     if args.json:
         common.print_json(dataclasses.asdict(result))
     else:
-        done = f"{verb} {common.count_text(result.copied, 'record')} ({common.size_text(result.copied_bytes)}) {place}"
+        done = f"{verb} {wording.counted(result.copied, 'record')} ({common.size_text(result.copied_bytes)}) {place}"
         print("; ".join([done, *(f"{count} {why}" for why, count in left.items() if count)]))
     return int(bool(result.damaged or result.untrusted))
 
@@ -138,9 +138,9 @@ def gc(args: argparse.Namespace) -> None:
     if args.json:
         common.print_json(dataclasses.asdict(result))
         return
-    orphans = f" and {common.count_text(result.orphans, 'orphan')}" if result.orphans else ""
+    orphans = f" and {wording.counted(result.orphans, 'orphan')}" if result.orphans else ""
     print(
-        f"{'Would remove' if args.dry_run else 'Removed'} {common.count_text(result.records, 'record')}{orphans} "
+        f"{'Would remove' if args.dry_run else 'Removed'} {wording.counted(result.records, 'record')}{orphans} "
         f"({common.size_text(result.freed_bytes)}), leaving {common.size_text(result.remaining_bytes)} "
         f"in {store.folder}"
     )

@@ -5,10 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from preheat import settings
+from preheat import settings, wording
 from preheat.cli import common
-
-_WIDEST_NAME = 36
 
 
 def ls(args: argparse.Namespace) -> None:
@@ -71,9 +69,7 @@ def ls(args: argparse.Namespace) -> None:
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:
-    target, name = entry["target"], entry["name"]
-    if len(name) > _WIDEST_NAME:
-        name = ".".join(name.split(".")[-2:])
+    target, name = entry["target"], wording.short_name(entry["name"], unless_within=wording.WIDEST_NAME)
     return (
         name + ("" if entry["state"] == "graph" else f" [{entry['state']}]"),
         "\n".join(entry["inputs"]),
@@ -104,7 +100,7 @@ def verify(args: argparse.Namespace) -> int:
     if not keep:
         sweep(store)
     newer = f", {findings.newer} from a later release left alone" if findings.newer else ""
-    print(f"{common.count_text(findings.checked, 'object')} checked, {len(findings.damaged)} damaged{newer}")
+    print(f"{wording.counted(findings.checked, 'object')} checked, {len(findings.damaged)} damaged{newer}")
     return int(keep and bool(findings.damaged))
 
 

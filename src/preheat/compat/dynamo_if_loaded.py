@@ -56,6 +56,17 @@ def default_back_end() -> Any:
     return registry and registry.get_default_backend()
 
 
+def finds_compiler() -> bool | None:
+    """Returns whether Inductor finds a C++ compiler, or None if Inductor has not been imported."""
+    if (builder := imports.loaded("torch._inductor.cpp_builder")) is None:
+        return None
+    try:
+        builder.get_cpp_compiler()
+    except (importlib.import_module("torch._inductor.exc").InvalidCxxCompiler, OSError):
+        return False
+    return True
+
+
 def module_class() -> Any:
     """Returns the class of torch's own compiled modules, or None."""
     return getattr(imports.loaded(PACKAGE), "OptimizedModule", None)

@@ -11,8 +11,6 @@ from preheat import settings
 from preheat.process import SharedState
 
 _APPLICATION = re.compile(r"(?P<module>[A-Za-z_][\w.]*):[A-Za-z_][\w.]*(\(.*\))?|(?P<file>[^-].*\.py)(:+\w+)?")
-# Set by `preheat build`, to the file that the program reports to.
-BUILD_VARIABLE = "_PREHEAT_BUILD"
 _INSTALLED = ("site-packages", "dist-packages")
 
 

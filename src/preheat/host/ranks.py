@@ -25,19 +25,23 @@ def _groups() -> list[Any]:
     return list(distributed.distributed_c10d._world.pg_map) if distributed else []
 
 
+def number_in(variable: str) -> int | None:
+    """Returns the number in one of torchrun's environment variables, or None if it holds none."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
+
+
 def rank() -> int | None:
     """Returns this process's rank, or None outside a distributed job."""
     if distributed := distributed_module():
         return int(distributed.get_rank())
-    text = os.environ.get("RANK", "")
-    return int(text) if text.isdecimal() else None
+    return number_in("RANK")
 
 
 def world_size() -> int:
-    text = os.environ.get("WORLD_SIZE", "")
     if distributed := distributed_module():
         return int(distributed.get_world_size())
-    return max(1, int(text)) if text.isdecimal() and rank() is not None else 1
+    return 1 if rank() is None else number_in("WORLD_SIZE") or 1
 
 
 def has_peers() -> bool:

@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from preheat import wording
 from preheat.counters import Outcome
+from preheat.host import command_log
 from preheat.launch import gate_log, supervisor
 from preheat.store import journal
 
 _MAX_DESCRIBED = 10
-
-
-@contextlib.contextmanager
-def _tally_file() -> Iterator[str]:
-    with contextlib.ExitStack() as stack:
-        try:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="preheat-"))
-            file = os.path.join(folder, os.urandom(16).hex())
-            os.close(os.open(file, os.O_CREAT | os.O_EXCL))
-            # Workers may become another user. Only those who are told the name can find the file.
-            os.chmod(file, 0o622)
-            os.chmod(folder, 0o711)
-        except OSError:
-            # An image may have no folder that can be written.
-            descriptor = os.memfd_create("preheat-tally")
-            stack.callback(os.close, descriptor)
-            file = f"/proc/{os.getpid()}/fd/{descriptor}"
-        yield file
 
 
 def _judge(events: Sequence[journal.Event | None], program_failed: bool) -> tuple[bool, str]:
@@ -40,14 +22,14 @@ def _judge(events: Sequence[journal.Event | None], program_failed: bool) -> tupl
     ]
     confirmed = [event for event in events if event and event.confirmed]
     graphs = sum(event.outcome == Outcome.GRAPH_HIT for event in confirmed)
-    counted = f"{hits} direct hit{'s' * (hits != 1)}"
+    counted = wording.counted(hits, "direct hit")
     if confirmed:
-        count = graphs or len(confirmed)
-        counted += f", {count} entr{'y' if count == 1 else 'ies'} of an earlier release confirmed by a trace"
+        entries = wording.counted(graphs or len(confirmed), "entry", "entries")
+        counted += f", {entries} of an earlier release confirmed by a trace"
     if misses:
         distinct = list(dict.fromkeys(misses))
         more = [f"and {len(distinct) - _MAX_DESCRIBED} more"] * (len(distinct) > _MAX_DESCRIBED)
-        heading = f"--require-hits failed: {len(misses)} miss{'es' * (len(misses) != 1)} and {counted}"
+        heading = f"--require-hits failed: {wording.counted(len(misses), 'miss', 'misses')} and {counted}"
         return False, "\n".join([heading, *distinct[:_MAX_DESCRIBED], *more]).replace("\n", "\n  ")
     if program_failed:
         return False, ""
@@ -59,7 +41,7 @@ def _judge(events: Sequence[journal.Event | None], program_failed: bool) -> tupl
 
 
 def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    with _tally_file() as file:
+    with command_log.created() as file:
         files = os.pathsep.join(filter(None, (environment.get(gate_log.VARIABLE), file)))
         status = supervisor.run(command, {**environment, gate_log.VARIABLE: files})
         passed, message = _judge(gate_log.read(file), program_failed=status != 0)

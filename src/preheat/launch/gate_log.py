@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 
 import msgspec
 
-from preheat.host import events
+from preheat.host import command_log, events
 from preheat.store.journal import Event
 
 # Holds several files where one gate runs under another. sitecustomize.py knows this name too.
-VARIABLE = "_PREHEAT_TALLY"
+VARIABLE = "_PREHEAT_GATE"
 
 
 def start() -> None:
@@ -19,12 +18,7 @@ def start() -> None:
 
     def append(event: Event) -> None:
         for file in files:
-            try:
-                # Opened each time, since a program may close descriptors that it does not know.
-                with open(os.open(file, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as stream:
-                    stream.write(msgspec.json.encode(event) + b"\n")
-            except OSError as error:
-                print(f"preheat: --require-hits was not told of {event.frame}: {error}", file=sys.stderr)
+            command_log.append(file, msgspec.json.encode(event), f"--require-hits was not told of {event.frame}")
 
     events.subscribe(append)
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from preheat import atomic
 from preheat.errors import PreheatError
 from preheat.profile.histogram import Count, Shape, Signature, Value, added
 from preheat.profile.lattice import DYNAMIC, Atom, Change, Seen
@@ -208,12 +209,8 @@ def write(profile: Profile, file: str | os.PathLike[str]) -> None:
     if target.exists() and not target.is_file():
         target.write_bytes(data)
         return
-    target = target.resolve()
-    temporary = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        temporary.write_bytes(data)
-        temporary.replace(target)
+        with atomic.replacing(target.resolve()) as temporary:
+            temporary.write_bytes(data)
     except OSError as error:
         raise ProfileError(f"{os.fspath(file)}: {error.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from preheat import wording
 from preheat.compat.evaluator import Frame
 from preheat.counters import Reason
 from preheat.entry.guards import Check, Guards, Hold, Parts, Probe
@@ -30,11 +31,8 @@ class Difference(NamedTuple):
 
 def place(code: types.CodeType) -> str:
     """File and line, without the folders that belong to this machine."""
-    file = code.co_filename.rpartition("site-packages/")[2]
-    if os.path.isabs(file):
-        relative = os.path.relpath(file)
-        file = os.path.basename(file) if relative.startswith("..") else relative
-    return f"{file}:{code.co_firstlineno}"
+    file = wording.short_path(code.co_filename)
+    return f"{os.path.basename(file) if os.path.isabs(file) else file}:{code.co_firstlineno}"
 
 
 def _names_changed(subject: str, before: list[str], now: list[str]) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import linecache
-import os
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -16,20 +15,10 @@ from preheat.entry.figures import Break, line_checksum
 from preheat.replay.identity.fingerprint import is_torch_name
 from preheat.report.lines import Place, Site
 from preheat.report.rows import Kind, Line
+from preheat.wording import short_path
 
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*?)(?:_at_\d+)+")
 _LONGEST_SOURCE = 240
-
-
-def short_path(file: str) -> str:
-    """The same on each machine that runs the job, where that can be had."""
-    if found := re.search(r"(?:site|dist)-packages/(.*)", file):
-        return found[1]
-    try:
-        relative = os.path.relpath(file)
-    except OSError:
-        return file
-    return file if relative.startswith("..") or file.startswith("<") else relative
 
 
 def _function(place: Place) -> str:

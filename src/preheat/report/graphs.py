@@ -25,10 +25,10 @@ from preheat.replay import frames
 from preheat.replay.identity.fingerprint import name_of
 from preheat.replay.report_hooks import ReportHooks
 from preheat.report import profiler
-from preheat.report.causes import short_path
 from preheat.report.lines import unwatched
 from preheat.report.rows import Work
 from preheat.store.objects import open_record
+from preheat.wording import short_path
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ import jinja2
 
 from preheat.report import text
 from preheat.report.data import ReportData
-from preheat.report.rows import Kind, Served, share, short_name
+from preheat.report.rows import Kind, Served, fitted_name, share
 
 _MAX_BARS = 24
 _LANES = 40
@@ -86,7 +86,7 @@ def _plots(report: ReportData) -> list[tuple[str, str, list[Bar], list[str]]]:
         common = math.gcd(*(calls for _, calls in pairs)) or 1
         shape = tuple((value, calls // common) for value, calls in pairs)
         if shape in plots:
-            plots[shape][3].append(f"{label} in {short_name(frame)}")
+            plots[shape][3].append(f"{label} in {fitted_name(frame)}")
         elif bars := _bars(pairs):
             plots[shape] = (frame, label, bars, [])
     return list(plots.values())
@@ -97,7 +97,7 @@ def _lanes(report: ReportData) -> list[tuple[str, list[Served]]]:
     by_rank = len({each.rank for each in report.timeline}) > 1
     lanes: dict[str, list[Served]] = {}
     for each in sorted(report.timeline, key=lambda each: each.rank or 0) if by_rank else report.timeline:
-        name = f"rank {each.rank}" if by_rank else short_name(each.frame)
+        name = f"rank {each.rank}" if by_rank else fitted_name(each.frame)
         lanes.setdefault(name if name in lanes or len(lanes) < _LANES else "all others", []).append(each)
     return list(lanes.items())
 
@@ -129,7 +129,7 @@ def _template() -> jinja2.Template:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(percent=text.percent, scaled=text.scaled, duration=text.duration, counted=text.counted)
-    environment.filters.update(short=short_name, gist=_gist)
+    environment.filters.update(short=fitted_name, gist=_gist)
     environment.filters["width"] = lambda part, whole=1: f"{100 * share(part, whole):.2f}%"
     files = resources.files(__package__)
     environment.globals["style"] = files.joinpath("page.css").read_text(encoding="utf-8")

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from preheat.entry.digest import of_inputs
+from preheat.host import ranks
 from preheat.report.result import Report, combine, load, write
 
 
@@ -29,18 +30,14 @@ class Meeting:
     @classmethod
     def of_this_job(cls, output: Path | None) -> Meeting | None:
         """None unless this process is one of several ranks."""
-        variables = {
-            name: os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        }
-        numbers = {name: int(text) for name, text in variables.items() if text.isdecimal()}
-        rank, size = numbers.get("RANK", 0), numbers.get("WORLD_SIZE", 1)
-        if "RANK" not in numbers or size < 2:
+        rank, size, local_rank = ranks.rank(), ranks.world_size(), ranks.number_in("LOCAL_RANK")
+        if rank is None or size < 2:
             return None
-        first = rank - numbers.get("LOCAL_RANK", rank)
+        first = 0 if local_rank is None else rank - local_rank
         job = of_inputs([os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")])[:12]
         beside = output.absolute().parent if output else Path(tempfile.gettempdir())
         folder = beside / f".preheat-report-{os.getuid()}-{job}"
-        return cls(folder, rank, size, range(first, first + numbers.get("LOCAL_WORLD_SIZE", size)))
+        return cls(folder, rank, size, range(first, first + (ranks.number_in("LOCAL_WORLD_SIZE") or size)))
 
     def _file(self, rank: int) -> Path:
         return self.folder / f"{rank}.json"

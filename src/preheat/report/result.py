@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from preheat import atomic
 from preheat.report import rows, text
 from preheat.report.data import Histograms, ReportData
 from preheat.report.errors import ReportError
@@ -76,12 +77,8 @@ def write(path: Path, content: str) -> None:
             return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".tmp-{os.urandom(6).hex()}")
-        try:
-            draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic.replacing(target) as temporary:
+            temporary.write_bytes(data)
     except OSError as error:
         raise ReportError(f"cannot write {path}: {error.strerror}") from None
 

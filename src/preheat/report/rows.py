@@ -10,14 +10,16 @@ from typing import Any, Protocol, Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from preheat import wording
+
 
 def share(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-def short_name(frame: str) -> str:
+def fitted_name(frame: str) -> str:
     """Without as many of its packages as it takes."""
-    while len(frame.removesuffix(" (resumed)")) > 36 and frame.count(".") > 1:
+    while len(frame.removesuffix(" (resumed)")) > wording.WIDEST_NAME and frame.count(".") > 1:
         frame = frame.partition(".")[2]
     return frame
 
@@ -115,7 +117,7 @@ class Graph(Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        return short_name(self.name).replace(" (resumed)", f" (from line {self.line})")
+        return fitted_name(self.name).replace(" (resumed)", f" (from line {self.line})")
 
     @property
     def intensity(self) -> float | None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
+from preheat import wording
 from preheat.report.data import ReportData
 from preheat.report.rows import Kind, Work
 
@@ -41,12 +43,9 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.0009995 else f"{seconds * 1e6:.3g} us"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+# In a report numbers are large, and each row is one line.
+counted = functools.partial(wording.counted, grouped=True)
+_printable = functools.partial(wording.printable, keep="")
 
 
 def _aligned(table: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> Iterator[str]:
@@ -126,14 +125,14 @@ def summary(report: ReportData) -> str:
         list(_graphs(report)) if report.graphs else [],
         remarks(report),
     ]
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return "\n\n".join("\n".join(map(_printable, lines)) for lines in sections if lines)
 
 
 def _cell(value: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula."""
     if not isinstance(value, str):
         return value
-    return f"'{printable(value)}" if value.lstrip().startswith(tuple("=+-@")) else printable(value)
+    return f"'{_printable(value)}" if value.lstrip().startswith(tuple("=+-@")) else _printable(value)
 
 
 def _records(report: ReportData) -> Iterator[dict[str, Any]]:

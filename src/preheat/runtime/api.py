@@ -18,12 +18,12 @@ from preheat.compat.stock import stock_compile
 from preheat.counters import Reason
 from preheat.entry import target
 from preheat.errors import SettingsError
-from preheat.host import events, jobs
+from preheat.host import command_log, events, jobs
 from preheat.notices import warn_once
 from preheat.record.passes import for_stock_compile
 
 F = TypeVar("F", bound=Callable[..., Any])
-Pass = Callable[[Any], Any]
+Passes = Sequence[Callable[[Any], Any]]
 
 # The arguments that preheat handles, with the value of each that means "not given".
 _HANDLED = {
@@ -77,12 +77,12 @@ def _stop_validating_distributions() -> None:
 
 
 @overload
-def compile(model: F, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any) -> F: ...
+def compile(model: F, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any) -> F: ...
 @overload
 def compile(
-    model: None = None, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any
+    model: None = None, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any
 ) -> Callable[[F], F]: ...
-def compile(model: Any = None, *, on_miss: str | None = None, passes: Sequence[Pass] = (), **arguments: Any) -> Any:
+def compile(model: Any = None, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any) -> Any:
     """``torch.compile``, with every argument of it, served from the store where an entry fits.
 
     ``on_miss`` overrides the setting of that name for this model: "compile", "eager" or "error".
@@ -128,7 +128,7 @@ def compile(model: Any = None, *, on_miss: str | None = None, passes: Sequence[P
     _stop_validating_distributions()
     jobs.note_caller()
     usage.start()
-    if results_file := os.environ.get(jobs.BUILD_VARIABLE):
+    if results_file := os.environ.get(command_log.BUILD_VARIABLE):
         from preheat.runtime.ahead import build
 
         build.start(results_file)

@@ -38,6 +38,11 @@ def is_key(key: str) -> bool:
     return _KEY.fullmatch(key) is not None
 
 
+def store_kind(key: str) -> str:
+    """Returns the first part of a key, such as "entries"."""
+    return key.partition("/")[0]
+
+
 def checked(key: str) -> str:
     if not is_key(key):
         raise StoreError(f"{key!r} is not a store key")

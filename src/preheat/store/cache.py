@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from preheat import process
 from preheat.entry import records
-from preheat.entry.digest import ContentDigest, of_content
+from preheat.entry.digest import ContentDigest
 from preheat.entry.records import R, Record
 from preheat.errors import Damaged, Gone, NewerFormat, NewerRules, RemoteFault, StoreError, Untrusted
 from preheat.store.base import Store, touch
@@ -21,6 +21,7 @@ from preheat.store.objects import (
     open_blob,
     open_record,
     pack_blob,
+    record_key,
     whole_blob,
 )
 from preheat.store.signing import Signer, Verifier, needs_signature
@@ -109,6 +110,11 @@ class Cache:
         """Why the remote store is not being asked, if it is not."""
         return None if self.remote is None else self.remote.reading.fault
 
+    @property
+    def keeps_nothing(self) -> bool:
+        """Whether neither the local store nor a remote one can be written."""
+        return self.readonly and (self.remote is None or self.remote.readonly)
+
     def used(self, key: str) -> None:
         """A record was hit: it is the last to be evicted, and one from the remote store is now kept."""
         if self._tiers is not None:
@@ -162,7 +168,7 @@ class Cache:
     ) -> tuple[Parcel, frozenset[str]]:
         """Returns a record of this process in stored form, and the keys of those of its blobs that are stored."""
         data = records.encode(record)
-        key = f"{record.kind}/{lookup}/{of_content(data)}"
+        key = record_key(record.kind, lookup, data)
         source = self.store if self._tiers is None else self._tiers.at_hand
         held = {blob_key(it): stored for it in record.blobs if (stored := whole_blob(source, it)) is not None}
         new = {blob_key(it): pack_blob(blobs[it]) for it in record.blobs if it in blobs and blob_key(it) not in held}

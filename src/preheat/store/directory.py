@@ -15,11 +15,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from preheat import atomic
 from preheat.errors import StoreError
 from preheat.store.base import Item, checked, is_key
 
 LAYOUT = "v1"
-TEMPORARY = ".tmp-"
 LEASES = "leases"
 _USAGE = "usage"
 _SIZE = struct.Struct("<Q")
@@ -149,17 +149,11 @@ class DirectoryStore:
         self._check_trust()
         file = self.root / checked(key)
         # No fsync: whatever a crash tears fails its digest, and is written again.
-        temporary = file.with_name(TEMPORARY + os.urandom(8).hex())
-        try:
-            with open(descriptor := self._open_new(temporary), "wb") as stream:
-                if self.shared:
-                    with contextlib.suppress(OSError):
-                        os.fchmod(descriptor, 0o644)
-                stream.write(data)
-            os.replace(temporary, file)
-        finally:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                temporary.unlink()
+        with atomic.replacing(file) as temporary, open(self._open_new(temporary), "wb") as stream:
+            if self.shared:
+                with contextlib.suppress(OSError):
+                    os.fchmod(stream.fileno(), 0o644)
+            stream.write(data)
         self._count(len(data))
 
     def _open_new(self, file: Path) -> int:
@@ -212,7 +206,7 @@ class DirectoryStore:
     def delete_unused(self, item: Item) -> bool:
         """Delete an object, unless it has been touched since it was scanned."""
         file = self.root / checked(item.key)
-        aside = file.with_name(TEMPORARY + os.urandom(8).hex())
+        aside = atomic.temporary_beside(file)
         try:
             if file.stat().st_mtime != item.last_used:
                 return False
@@ -245,4 +239,4 @@ class DirectoryStore:
 
     def leftovers(self) -> Iterator[Path]:
         """Temporary files: writes in progress, or those of a process that was killed."""
-        return self.root.glob(f"*/*/{TEMPORARY}*")
+        return self.root.glob(f"*/*/{atomic.TEMPORARY}*")

@@ -14,7 +14,7 @@ from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.records import R
 from preheat.errors import Damaged
-from preheat.store.base import Store, touch
+from preheat.store.base import Store, store_kind, touch
 from preheat.store.signing import SIGNATURES
 
 BLOBS = "blobs"
@@ -25,12 +25,17 @@ def blob_key(digest: str) -> str:
     return f"{BLOBS}/{digest[:2]}/{digest}"
 
 
+def record_key(kind: str, lookup: str, encoded: bytes) -> str:
+    """Returns the key that an encoded record is stored under."""
+    return f"{kind}/{lookup}/{of_content(encoded)}"
+
+
 def digest_in(key: str) -> ContentDigest:
     return ContentDigest(key.rpartition("/")[2])
 
 
 def is_record(key: str) -> bool:
-    return key.partition("/")[0] not in (BLOBS, SIGNATURES)
+    return store_kind(key) not in (BLOBS, SIGNATURES)
 
 
 def pack_blob(data: bytes) -> bytes:

@@ -18,7 +18,7 @@ from typing import Any
 
 from preheat.entry.digest import of_content
 from preheat.errors import SigningError
-from preheat.store.base import Store
+from preheat.store.base import Store, store_kind
 
 SIGNATURES = "signatures"
 # These hold no code, so they are read whoever wrote them.
@@ -52,7 +52,7 @@ def _message(record_key: str) -> bytes:
 
 
 def needs_signature(record_key: str) -> bool:
-    return record_key.partition("/")[0] not in DATA_KINDS
+    return store_kind(record_key) not in DATA_KINDS
 
 
 def signature_group(record_key: str) -> str:

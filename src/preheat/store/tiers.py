@@ -15,7 +15,7 @@ from typing import NamedTuple
 from preheat.counters import Cause, Counters
 from preheat.entry.records import Entry, Graph, Quarantine, Record, Tuning
 from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, StoreError
-from preheat.store.base import Item, Store, is_key
+from preheat.store.base import Item, Store, is_key, store_kind
 from preheat.store.memory import Overlay
 from preheat.store.objects import Parcel, blob_key, digest_in, open_blob, open_record, whole_blob
 from preheat.store.remote import Remote
@@ -34,7 +34,7 @@ class Offer(NamedTuple):
 
     @classmethod
     def of(cls, key: str, data: bytes) -> Offer:
-        record = open_record(data, key, _WITH_PROGRAMS.get(key.partition("/")[0], Record))
+        record = open_record(data, key, _WITH_PROGRAMS.get(store_kind(key), Record))
         previews = filter(None, (record.body, record.parts)) if isinstance(record, Entry) else ()
         program = record.program if isinstance(record, Entry | Graph) else None
         companions = tuple(f"{kind.kind}/{program}" for kind in (Quarantine, Tuning) if program)

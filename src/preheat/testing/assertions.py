@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from preheat import wording
 from preheat.compat import dynamo_if_loaded
 from preheat.counters import Outcome
 from preheat.host.events import subscribe
@@ -33,7 +34,7 @@ def assert_no_compiles(*, allow_graph_hits: bool = False) -> Iterator[None]:
     found = [journal.describe(it) for it in events if it.reason and it.outcome and it.outcome not in allowed]
     unexplained = dynamo_if_loaded.graphs_traced() - before - sum(event.outcome in _AFTER_A_TRACE for event in events)
     if unexplained > 0 and not found:
-        found = [f"Dynamo compiled {unexplained} graph{'s' * (unexplained > 1)} outside the store"]
+        found = [f"Dynamo compiled {wording.counted(unexplained, 'graph')} outside the store"]
         found += [journal.describe(event) for event in events if event.outcome is None]
     if found:
         raise AssertionError("\n".join(["expected no compiles, but", *found]).replace("\n", "\n  "))

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from preheat.bundle.schema import store_kind
-from preheat.store.base import Item
+from preheat.store.base import Item, store_kind
 from preheat.store.memory import MemoryStore
 
 _OPERATIONS = ("get", "put", "list", "delete", "scan")

@@ -15,7 +15,7 @@ def _start() -> None:
         from preheat.runtime.install import install
 
         install()
-        if os.environ.get("_PREHEAT_TALLY"):
+        if os.environ.get("_PREHEAT_GATE"):
             from preheat.launch import gate_log
 
             gate_log.start()

@@ -22,6 +22,7 @@ from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 from preheat import process
 from preheat.compat import patches
 from preheat.entry import target
+from preheat.host import toolchain
 from preheat.notices import logger
 from preheat.process import SharedState
 from preheat.record.cpu import kernels, vectors
@@ -99,7 +100,7 @@ class _Header(SharedState):
 def begin() -> None:
     """Starts the probe and the header. Call it when a compile is likely."""
     has_begun = cpu_vec_isa.valid_vec_isa_list.cache_info().currsize
-    if has_begun or target.system() != "linux-x86_64" or machine.accelerators_in_use() or not kernels.has_compiler():
+    if has_begun or target.system() != "linux-x86_64" or machine.accelerators_in_use() or not toolchain.has_compiler():
         return
     patches.VECTOR_SETS.install(functools.cache(vectors.TriedOnDemand))
     # Made here, so that both threads wait for one probe.

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config, cpp_builder, cpu_vec_isa
-from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor import config, cpu_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from preheat import process, settings
@@ -39,14 +38,6 @@ class _GivenKernels(SharedState):
         self.by_source: dict[str, LoadedKernel] = {}
         # The CPU flags that each kernel from a store requires.
         self.cpu_needs: dict[ContentDigest, tuple[str, ...]] = {}
-
-
-def has_compiler() -> bool:
-    try:
-        cpp_builder.get_cpp_compiler()
-    except (InvalidCxxCompiler, OSError):
-        return False
-    return True
 
 
 def build_settings(label: str = "") -> dict[str, Any]:

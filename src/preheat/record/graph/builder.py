@@ -26,6 +26,7 @@ from preheat.entry.digest import ContentDigest, of_content, of_inputs
 from preheat.entry.program import TorchProgram, kernels_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
+from preheat.host import toolchain
 from preheat.record.account.calls import RealCall
 from preheat.record.containment import Containment
 from preheat.record.cpu import assumptions, head_start, kernels, recipes, vectors
@@ -190,7 +191,7 @@ class _Job:
         if not (self.hints and record.tuned_for and self.builder.request.may_build):
             return True
         smaller, larger = sorted((record.tuned_for, self._tuned_for()))
-        return larger < _WORTH_TUNING_AGAIN * smaller or larger < _LEAST_WORK_TO_TUNE or not kernels.has_compiler()
+        return larger < _WORTH_TUNING_AGAIN * smaller or larger < _LEAST_WORK_TO_TUNE or not toolchain.has_compiler()
 
     def stored(self) -> BuiltGraph | None:
         return next(filter(None, map(self._stored_under, self._keys())), None)
@@ -230,7 +231,7 @@ class _Job:
         if machine.shortfalls(record.target) or (record.shape_guards and None in hints):
             return False
         # An older recorder's key left out some of what can change a graph. Its kernels are still reused.
-        if record.recorder < records.RECORDER and self.builder.request.may_build and kernels.has_compiler():
+        if record.recorder < records.RECORDER and self.builder.request.may_build and toolchain.has_compiler():
             return False
         return self._hold(record.shape_guards, hints) and self._apart(record.mutated_inputs)
 
@@ -245,7 +246,7 @@ class _Job:
         try:
             if (request.is_confirming or not request.may_build) and (built := self._from_stored_kernels(compile)):
                 return built
-            if request.may_build and (not self.on_cpu or may_restart or kernels.has_compiler()):
+            if request.may_build and (not self.on_cpu or may_restart or toolchain.has_compiler()):
                 self._prepare_compiler()
                 return self._compile_and_capture(compile)
         except Exception as error:
@@ -263,7 +264,7 @@ class _Job:
     def _prepare_compiler(self) -> None:
         with self.builder.containment.step(required=False):
             head_start.begin()
-            if self.on_cpu and kernels.has_compiler():
+            if self.on_cpu and toolchain.has_compiler():
                 with torch._inductor.config.patch(kernels.build_settings()):
                     vectors.probe()
 
@@ -275,7 +276,7 @@ class _Job:
         found = []
         with builder.containment.step(required=False):
             # Each guess costs a run of Inductor, which is worth it only if the other way is to run eagerly.
-            can_build = builder.request.may_build and kernels.has_compiler()
+            can_build = builder.request.may_build and toolchain.has_compiler()
             found = recipes.of_frame(builder.query, self.cache, guess_threads=not can_build)
         for attempt in map(recipes.Attempt, found or [recipes.of_this_machine()]):
             try:
@@ -300,7 +301,7 @@ class _Job:
             torch._functorch.config.patch(_STORABLE if self.facts and self.cache else {}),
             torch._inductor.config.patch(kernels.build_settings(attempt.recipe.label if attempt else "")),
             attempt.applied() if attempt else contextlib.nullcontext(),
-            assumptions.watching(probes=attempt is None and kernels.has_compiler()) as assumed,
+            assumptions.watching(probes=attempt is None and toolchain.has_compiler()) as assumed,
             torch_loader.kernels_from(shelf.request),
             steering.tuning_for(self.hints),
             capture.watching_assembly() as assembly,

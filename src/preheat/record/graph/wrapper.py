@@ -16,6 +16,7 @@ from preheat.entry.digest import of_inputs
 from preheat.entry.program import Constant, Wrapper
 from preheat.record.cpu.kernels import KernelCache
 from preheat.record.guards.paths import as_source
+from preheat.replay.tensors import extent
 
 _HEAVY = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton", "sympy")
 _NAMESPACES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}
@@ -79,9 +80,8 @@ def _dotted_names(statement: ast.stmt) -> Iterator[str]:
 def _constant(tensor: Any) -> Constant:
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.device.type != "cpu":
         raise NotLean("it has a constant that is not a plain CPU tensor")
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     with torch.utils._python_dispatch._disable_current_modes():
-        span = tensor.detach().resolve_conj().resolve_neg().as_strided([last + 1 if tensor.numel() else 0], [1])
+        span = tensor.detach().resolve_conj().resolve_neg().as_strided([extent(tensor)], [1])
         data = bytes(span.view(torch.uint8).tolist())
     return Constant(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), data)
 

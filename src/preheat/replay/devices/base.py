@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -12,6 +12,8 @@ from preheat.entry.program import Constant
 
 Kernel = Callable[..., None]
 ReadBlob = Callable[[ContentDigest], bytes]
+# A graph that takes its inputs in a list and empties it, so that each can be freed after its last use.
+Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
 class Loader(Protocol):

@@ -19,6 +19,7 @@ from preheat.compat import evaluator
 from preheat.replay.identity import registries
 from preheat.replay.identity.fingerprint import is_torch_name, name_of
 from preheat.replay.identity.outline import attributes
+from preheat.replay.tensors import extent
 
 MARKS = frozenset(
     f"_dynamo_{mark}"
@@ -73,8 +74,7 @@ def apart(mutated: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bo
         for tensor in tensors:
             if tensor.layout is torch.strided and (size := tensor.nbytes):
                 if not tensor.is_contiguous():
-                    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-                    size = (last + 1) * tensor.element_size()
+                    size = extent(tensor) * tensor.element_size()
                 spans.append((tensor.data_ptr(), size, is_mutated))
     spans.sort()
     any_end = mutated_end = 0

@@ -9,8 +9,7 @@ import torch
 
 from preheat.compat import evaluator
 from preheat.entry.program import Backward, Layout
-
-Boxed = Callable[[list[Any]], Sequence[Any]]
+from preheat.replay.devices.base import Boxed
 
 
 class _Hidden:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import marshal
 import operator
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,8 @@ import torch
 from preheat.compat import inductor
 from preheat.entry.program import Alias, Base, LeanProgram, Wrapper, WriteBack
 from preheat.replay.devices import machine
-from preheat.replay.devices.base import ReadBlob
+from preheat.replay.devices.base import Boxed, ReadBlob
 from preheat.replay.program.autograd import differentiable
-
-# Takes its inputs in a list and empties it, so that each can be freed after its last use.
-Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
 def load_wrapper(wrapper: Wrapper, read: ReadBlob) -> Boxed:

@@ -15,6 +15,7 @@ from preheat.compat import evaluator
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest
 from preheat.entry.program import LeanProgram, Program, TorchProgram
+from preheat.replay.devices.base import Boxed
 from preheat.replay.program import lean, torch_loader
 from preheat.replay.report_hooks import ReportHooks
 from preheat.store.cache import Cache
@@ -37,7 +38,7 @@ def _modes_cleared() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
-def _boxed(program: Program, digest: ContentDigest, cache: Cache) -> lean.Boxed:
+def _boxed(program: Program, digest: ContentDigest, cache: Cache) -> Boxed:
     if isinstance(program, LeanProgram):
         return lean.load(program, cache.blob)
     if isinstance(program, TorchProgram):

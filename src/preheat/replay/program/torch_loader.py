@@ -18,7 +18,7 @@ from preheat.entry.records import Tuning
 from preheat.errors import StoreError
 from preheat.notices import logger
 from preheat.replay.devices import base, cpu
-from preheat.replay.program.lean import Boxed
+from preheat.replay.devices.base import Boxed
 from preheat.store.cache import Cache
 
 KernelSource = Callable[[str, Callable[[], Callable[[], base.Kernel]]], Callable[[], base.Kernel]]

@@ -8,7 +8,8 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 
-from preheat.host import jobs, ranks
+from preheat import wording
+from preheat.host import command_log, jobs, ranks
 from preheat.runtime.ahead.rehearsal import Call
 from preheat.runtime.ahead.results import Prepared
 from preheat.runtime.ahead.warm_up import WarmUp
@@ -37,7 +38,7 @@ class Build(WarmUp):
         quiet = bool(ranks.rank())
         console = Console(file=sys.stderr)
         with Progress(*columns, console=console, disable=quiet, redirect_stdout=False, redirect_stderr=False) as bar:
-            task = bar.add_task(f"Building {'.'.join(name.split('.')[-2:])}", total=total)
+            task = bar.add_task(f"Building {wording.short_name(name)}", total=total)
             yield lambda done: bar.advance(task)
 
     def _prepare(self, call: Call) -> None:
@@ -49,8 +50,7 @@ class Build(WarmUp):
             "unprofiled": self.unprofiled[unprofiled:],
         }
         # As it happens: a server's script may never end by itself.
-        with open(self._results_file, "a") as file:
-            print(json.dumps(news), file=file)
+        command_log.append(self._results_file, json.dumps(news).encode(), "the build was not told of a result")
 
 
 def start(results_file: str) -> None:

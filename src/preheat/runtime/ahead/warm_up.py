@@ -208,7 +208,7 @@ class WarmUp:
             _load_new_variant(call, variant.typical)
             if _has_static_variant(call, variant.typical):
                 return Result.CONFIRMED, ""
-        if cache is None or cache.readonly or toolchain.compiler_path() is None or not call.region.policy().may_build:
+        if cache is None or cache.readonly or not toolchain.has_compiler() or not call.region.policy().may_build:
             return Result.SKIPPED, "it is not stored, and cannot be built here"
         outcome = trials.try_static(call, variant.typical, cache)
         _load_new_variant(call, variant.typical)

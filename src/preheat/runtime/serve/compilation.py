@@ -13,10 +13,9 @@ from preheat.compat import version
 from preheat.counters import Outcome, Reason
 from preheat.entry.digest import of_inputs
 from preheat.errors import NewerFormat
-from preheat.host import ranks, stores
+from preheat.host import ranks, stores, toolchain
 from preheat.notices import warn_once
 from preheat.record.compiler import TraceResult
-from preheat.record.cpu import kernels
 from preheat.record.request import CompileRequest
 from preheat.record.trace.steering import Steering
 from preheat.replay.lookup import Explanation, Query
@@ -72,7 +71,7 @@ def _lease_key(arrival: Arrival, query: Query) -> str:
 
 def _request(arrival: Arrival, miss: Miss, why: Explanation) -> CompileRequest:
     earlier = [*arrival.state.served_bodies(), *why.other_shapes]
-    if why.same_shapes is not None and not kernels.has_compiler():
+    if why.same_shapes is not None and not toolchain.has_compiler():
         # Only the graph that is stored will do, so this is traced as that was, whatever the profile says by now.
         earlier, steering = [*earlier, why.same_shapes], Steering()
     else:

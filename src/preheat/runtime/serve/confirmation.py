@@ -55,7 +55,7 @@ def _trusts_itself(cache: Cache) -> bool:
 
 
 def _why_not_kept(cache: Cache) -> str:
-    if cache.readonly and (cache.remote is None or cache.remote.readonly):
+    if cache.keeps_nothing:
         return "the store is read-only"
     return "" if _trusts_itself(cache) else "trusted_keys is set, and this process has no signing_key"
 
