@@ -93,7 +93,7 @@ def test_nothing_is_stored_after_a_failed_probe_until_another_passes(project):
 def test_probe_that_was_cut_short_on_disk_is_built_again(project):
     project.write("""
         from torch._inductor import config, cpu_vec_isa
-        from preheat.record.cpu import head_start, vectors
+        from preheat.record.cpu import precompiled_header, vectors
         load = cpu_vec_isa.VecISA._probe_load
         def cut_short(isa, path):
             cpu_vec_isa.VecISA._probe_load = load
@@ -101,7 +101,7 @@ def test_probe_that_was_cut_short_on_disk_is_built_again(project):
             return load(isa, path)
         cpu_vec_isa.VecISA._probe_load = cut_short
         vectors._forget_probes()
-        head_start.begin()
+        precompiled_header.begin()
         assert vectors.failure() and vectors.probe() and not vectors.failure()
     """).run(TORCHINDUCTOR_CACHE_DIR=project.root / "torch")
 
@@ -117,9 +117,9 @@ def test_interrupt_ends_the_build_of_the_header_and_leaves_no_part_of_it(project
     compiler.chmod(0o755)
     project.write("""
         import signal, time
-        from preheat.record.cpu import head_start
+        from preheat.record.cpu import precompiled_header
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        head_start.begin()
+        precompiled_header.begin()
         while True: time.sleep(0.05)  # Another thread may take the signal, which would not end a longer wait.
     """)
     variables = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": project.root / "torch", "TMPDIR": project.root}

@@ -6,7 +6,7 @@ import signal
 import pytest
 from support import finish
 
-from preheat.profile.storage import Shelf
+from preheat.profile.storage import ProfileStore
 from preheat.store.cache import Cache
 from preheat.store.directory import DirectoryStore
 
@@ -17,7 +17,7 @@ GROWING = """
 
 
 def profile_of(project, job="app", tag=""):
-    return Shelf(Cache(DirectoryStore(project.store)), job, tag).load()
+    return ProfileStore(Cache(DirectoryStore(project.store)), job, tag).load()
 
 
 def inputs_of(project, **which):

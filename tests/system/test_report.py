@@ -243,7 +243,7 @@ def test_misses_limits_and_unknown_operators_are_named(project):
 def test_checkpoints_functions_and_library_loops_are_counted_once(project):
     project.write("""
         from torch.utils.checkpoint import checkpoint
-        from preheat.report import recording
+        from preheat.report import measurement
         sys.path.append(os.path.abspath("site-packages"))
         import library
 
@@ -251,7 +251,7 @@ def test_checkpoints_functions_and_library_loops_are_counted_once(project):
             forward = staticmethod(lambda ctx, x: x @ w)
             backward = staticmethod(lambda ctx, gradient: gradient @ w)
 
-        recording.BATCH_NANOSECONDS, recording.MAX_OVERDUE_STEPS = 1_000_000, 400
+        measurement.BATCH_NANOSECONDS, measurement.MAX_OVERDUE_STEPS = 1_000_000, 400
         x, w = data(8, 16).requires_grad_(), data(16, 16)
         fast = torch.compile(nn.Linear(16, 16).requires_grad_(False), backend="aot_eager")
         checkpoint(fast, x, use_reentrant=True).sum().backward()
@@ -275,8 +275,8 @@ def test_checkpoints_functions_and_library_loops_are_counted_once(project):
 
 def test_long_program_is_added_up_in_batches(project):
     project.write("""
-        from preheat.report import profiler, recording
-        recording.BATCH_NANOSECONDS = recording._RETRY_NANOSECONDS = 0
+        from preheat.report import profiler, measurement
+        measurement.BATCH_NANOSECONDS = measurement._RETRY_NANOSECONDS = 0
         sizes, stop = [], profiler.stop
 
         def stopping():
@@ -303,8 +303,8 @@ def test_long_program_is_added_up_in_batches(project):
 
 def test_call_with_no_safe_pause_stops_the_profiler_and_says_so(project):
     project.write("""
-        from preheat.report import recording
-        recording.BATCH_NANOSECONDS, recording.MAX_OVERDUE_STEPS = 0, 100
+        from preheat.report import measurement
+        measurement.BATCH_NANOSECONDS, measurement.MAX_OVERDUE_STEPS = 0, 100
 
         @torch.compiler.disable
         def long(x):

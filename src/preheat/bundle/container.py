@@ -84,7 +84,7 @@ def _to_sign(header: bytes, index: bytes) -> bytes:
     return b"preheat bundle\0" + checksum(header + index)
 
 
-class Writer:
+class BundleWriter:
     """Members must be added in the order of their keys, which makes the file a function of its content."""
 
     def __init__(self, stream: BinaryIO) -> None:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from preheat import atomic
 from preheat.bundle import container
-from preheat.bundle.container import Seal, Writer, short
+from preheat.bundle.container import BundleWriter, Seal, short
 from preheat.bundle.errors import BundleError
 from preheat.bundle.schema import Outline
 from preheat.bundle.selection import Selection
@@ -73,7 +73,7 @@ class Packing:
             # With trusted_keys set, a store serves no code without its own signature, wherever it came from.
             for name, signature in map(signer.sign_record, filter(needs_signature, self.records)):
                 self._frames[name] = functools.partial(container.compress, signature)
-        writer = Writer(stream)
+        writer = BundleWriter(stream)
         for key in sorted(self._frames):
             writer.add(key, self._frames[key]())
         writer.finish(None if signer is None else lambda message: Seal(signer.public_key, signer.sign(message)))

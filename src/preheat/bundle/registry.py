@@ -15,7 +15,7 @@ _RESERVED = ("artifacts", "blobs", "jobs", "signatures")
 
 
 @dataclass(frozen=True)
-class Kind:
+class ArtifactKind:
     name: str
     encode: Callable[[Any], bytes]
     restore: Callable[[str, bytes], object]
@@ -29,7 +29,7 @@ class Kind:
 
 class UserKinds(SharedState):
     def __init__(self) -> None:
-        self.by_name: dict[str, Kind] = {}
+        self.by_name: dict[str, ArtifactKind] = {}
 
 
 def _unchanged(content: Any) -> Any:
@@ -49,7 +49,7 @@ def register_kind(
         raise KindError(f"the kind {name!r} is already registered")
     if not callable(restore) or not callable(encode):
         raise KindError(f"encode and restore of the kind {name!r} must be functions")
-    UserKinds.get().by_name[name] = Kind(name, encode, restore)
+    UserKinds.get().by_name[name] = ArtifactKind(name, encode, restore)
 
 
 def kinds() -> tuple[str, ...]:
@@ -64,7 +64,7 @@ def require_known(names: Iterable[str], also: Iterable[str] = ()) -> None:
             raise KindError(f"there is no artifact kind {name!r}; the kinds are {', '.join(known)}")
 
 
-def user_kind(name: str) -> Kind:
+def user_kind(name: str) -> ArtifactKind:
     if name in BUILT_IN:
         raise KindError(f"{name} are recorded and restored by preheat itself")
     if name not in (added := UserKinds.get().by_name):

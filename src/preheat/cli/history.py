@@ -21,10 +21,10 @@ def _chosen(events: Sequence[Event], args: argparse.Namespace) -> list[Event]:
 
 
 def _counted(events: Sequence[Event]) -> counters.Stats:
-    tally = counters.Counters()
+    totals = counters.Counters()
     for event in events:
-        tally.add(event.outcome, event.reason, event.saved, event.kernels_built, event.confirmed)
-    return tally.snapshot()
+        totals.add(event.outcome, event.reason, event.saved, event.kernels_built, event.confirmed)
+    return totals.snapshot()
 
 
 def _plain(counted: counters.Stats) -> dict[str, Any]:

@@ -13,26 +13,26 @@ from preheat.errors import PreheatError, SettingsError
 
 if TYPE_CHECKING:
     from preheat.profile.model import Profile
-    from preheat.profile.storage import Shelf
+    from preheat.profile.storage import ProfileStore
 
 _SETTINGS = (*common.STORE_SETTINGS, "remote", "timeout", "job", "tag")
 
 
-def _shelf(job: str, tag: str, writing: bool = False) -> Shelf:
+def _profile_store(job: str, tag: str, writing: bool = False) -> ProfileStore:
     from preheat.host import stores
-    from preheat.profile.storage import Shelf
+    from preheat.profile.storage import ProfileStore
 
     stores.local()  # Raises if the store cannot be trusted.
     cache = stores.current()
     if cache is None or (writing and cache.readonly):
         raise PreheatError(f"the store at {stores.folder()} cannot be written")
-    return Shelf(cache, job, tag)
+    return ProfileStore(cache, job, tag)
 
 
 def stored_jobs() -> list[tuple[str, str]]:
     from preheat.profile.storage import jobs_in
 
-    return jobs_in(_shelf("", "").cache)
+    return jobs_in(_profile_store("", "").cache)
 
 
 def job_text(job: str, tag: str) -> str:
@@ -61,9 +61,9 @@ def _one_job() -> tuple[str, str]:
 
 
 def _load(job: str, tag: str, rank: int | None = None) -> Profile:
-    shelf = _shelf(job, tag)
-    profile = shelf.load()
-    for fault in shelf.faults:
+    store = _profile_store(job, tag)
+    profile = store.load()
+    for fault in store.faults:
         print(f"preheat: {fault}", file=sys.stderr)
     if not profile.frames:
         others = ", ".join(job_text(*each) for each in stored_jobs()) or "none"
@@ -104,9 +104,9 @@ def show(args: argparse.Namespace) -> None:
 def plan(args: argparse.Namespace) -> None:
     """Show the variants that the profile calls for, and the share of calls that each covers"""
     from preheat.cli import profile_tables
-    from preheat.profile import planning
+    from preheat.profile import planner
 
-    plans = [(it, planning.plan(it, settings.current().static_budget)) for it in _profiles(args)]
+    plans = [(it, planner.plan(it, settings.current().static_budget)) for it in _profiles(args)]
     if args.json:
         fields = ("frame", "inputs", "static", "calls", "share")
         listed = (
@@ -155,10 +155,10 @@ def import_files(args: argparse.Namespace) -> None:
             raise SettingsError(f"{name} names no job; give one with --job")
         by_job.setdefault((wanted.job or profile.job, wanted.tag or profile.tag), []).append(profile)
     for (job, tag), profiles in by_job.items():
-        shelf, whole = _shelf(job, tag, writing=True), model.merge(*profiles)
-        key = shelf.add(whole)
+        store, whole = _profile_store(job, tag, writing=True), model.merge(*profiles)
+        key = store.add(whole)
         if args.replace:
-            shelf.clear(but=key)
+            store.clear(but=key)
         print(f"Imported into the job {job_text(job, tag)}: {_summary(whole)}")
     process.flush()
 
@@ -197,7 +197,7 @@ def reset(args: argparse.Namespace) -> None:
     """Forget a job's profile, in the remote store too; compiled entries are kept"""
 
     for job, tag in stored_jobs() if args.all else [_one_job()]:
-        had_one = _shelf(job, tag, writing=True).clear()
+        had_one = _profile_store(job, tag, writing=True).clear()
         print(f"{'Forgot the' if had_one else 'There is no'} profile of the job {job_text(job, tag)}")
     process.flush()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from preheat import wording
 from preheat.cli import common
-from preheat.profile import histogram, planning
+from preheat.profile import histogram, planner
 from preheat.profile.drift import Drift
 from preheat.profile.model import FrameProfile, Profile
 from preheat.profile.names import axis_name, input_name
@@ -36,7 +36,7 @@ def _bins(spread: Mapping[float, int]) -> Iterator[tuple[str, int]]:
 def _histogram_rows(frame: FrameProfile) -> Iterator[tuple[str, ...]]:
     spreads = histogram.marginals(frame.rows)
     block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
-    for axes in planning.moving_together(frame.rows)[:_MOST_ROWS]:
+    for axes in planner.moving_together(frame.rows)[:_MOST_ROWS]:
         names = [axis_name(axes[0]), *(f"= {axis_name(axis)}" for axis in axes[1:3])]
         names += [f"and {len(axes) - 3} more"] if len(axes) > 3 else []
         bins = list(_bins(spreads[axes[0]]))
@@ -89,8 +89,8 @@ def print_frames(profile: Profile) -> None:
             print(f"\n  {frame.calls - own.calls} of these calls are from before it was edited")
 
 
-def print_plan(variants: Sequence[planning.Variant]) -> None:
-    def kind(variant: planning.Variant) -> str:
+def print_plan(variants: Sequence[planner.Variant]) -> None:
+    def kind(variant: planner.Variant) -> str:
         return "static, if faster" if variant.static else "general" if variant.calls else "not seen, but likely"
 
     rows = [(wording.short_name(it.frame), it.inputs, share_text(it.share), kind(it)) for it in variants]

@@ -22,10 +22,10 @@ from preheat.fx.fake_run import call, faking, is_gradient, is_input_check
 from preheat.fx.formulas import Count
 from preheat.fx.inplace import is_reshaper
 from preheat.fx.lowerings import fused_calls, is_lowering
+from preheat.fx.operator_counter import OperatorCounter, cost_of_call, hides_axes, is_composite, label
 from preheat.fx.operators import has_formula, operator_bytes, plain
-from preheat.fx.regions import Regions, is_switch
-from preheat.fx.subgraphs import Call, calls_of, context_of, kind_of
-from preheat.fx.tally import Tally, cost_of_call, hides_axes, is_composite, label
+from preheat.fx.regions import ModeSwitches, is_switch
+from preheat.fx.subgraphs import SubgraphCall, calls_of, context_of, kind_of
 from preheat.fx.values import MISSING, SYMBOLIC
 
 Sizes = Mapping[Any, int]
@@ -100,17 +100,17 @@ class _Walk:
     def __init__(self, module: GraphModule, mode: FakeTensorMode, inputs: Mapping[Node, Any] | None) -> None:
         self.module = module
         self.mode = mode
-        if inputs is None and any(map(_misleads, module.graph.nodes)):
+        if inputs is None and any(map(needs_full_run, module.graph.nodes)):
             inputs = {node: values.aliases(values.recorded(node)) for node in module.graph.find_nodes(op="placeholder")}
         self.trusts_metadata = inputs is None
         self.values = dict(inputs or {})
 
     def cost(self) -> Cost:
         costs = {}
-        with Regions(filter(is_switch, self.module.graph.nodes), self._value) as regions:
+        with ModeSwitches(filter(is_switch, self.module.graph.nodes), self._value) as switches:
             for node in self.module.graph.nodes:
                 if is_switch(node):
-                    regions.reach(node)
+                    switches.reach(node)
                 elif node.op.startswith("call_") and not is_input_check(node):
                     costs[node] = self._visit(node)
         return dataclasses.replace(total(costs.values()), nodes=costs)
@@ -173,9 +173,9 @@ class _Walk:
         is_leaf = isinstance(target, OpOverload) and not is_composite(target)
         is_whole = node.op != "call_method" and has_formula(target)
         if not kind_of(node) and (hides_axes(args) or not (is_leaf or is_whole)):
-            tally = Tally()
-            self._run(node, args, kwargs, result, tally.watching())
-            return total(tally.costs)
+            counter = OperatorCounter()
+            self._run(node, args, kwargs, result, counter.watching())
+            return total(counter.costs)
         if result is MISSING and (node.users or not kind_of(node)):
             result = self._run(node, args, kwargs, result, contextlib.nullcontext())
         if kind_of(node) and not has_formula(target):
@@ -208,7 +208,7 @@ class _Walk:
             return cost_of_call(args[first], args[first + 1 :], kwargs, result)
         return cost_of_call(node.target, args, kwargs, result)
 
-    def _subgraph(self, use: Call, caller: str) -> Cost:
+    def _subgraph(self, use: SubgraphCall, caller: str) -> Cost:
         placeholders = use.graph.graph.find_nodes(op="placeholder")
         is_described = self.trusts_metadata and not any(values.recorded(each) is MISSING for each in placeholders)
         if is_described or use.operands is None:
@@ -222,7 +222,7 @@ class _Walk:
         return Cost(once.flops * times, once.bytes * times, once.uncounted)
 
 
-def _misleads(node: Node) -> bool:
+def needs_full_run(node: Node) -> bool:
     """Whether a graph with this node has to be run from its inputs, whatever its metadata says."""
     if is_gradient(node):
         # The backward of the trace is spent.

@@ -36,7 +36,7 @@ def differentiates(switch: Node) -> bool:
     return switch.target.__name__ in ("_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
 
 
-class Regions(contextlib.ExitStack):
+class ModeSwitches(contextlib.ExitStack):
     """Plays a graph's switches, given in order, and leaves the thread's modes as it found them."""
 
     def __init__(self, switches: Iterable[Node], value_of: Callable[[Node], Any]) -> None:

@@ -25,7 +25,7 @@ _CALLED_ONCE = {
 }
 
 
-class Call(NamedTuple):
+class SubgraphCall(NamedTuple):
     graph: GraphModule
     # One for each placeholder, or None if the operator's convention is not known.
     operands: Sequence[Any] | None
@@ -52,39 +52,39 @@ def context_of(node: Node) -> contextlib.AbstractContextManager[Any]:
     return context
 
 
-def calls_of(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Call]:
+def calls_of(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[SubgraphCall]:
     """``args`` are fake, and their mode must be in force."""
     calls = _by_convention(kind_of(node), args)
     if calls is None:
-        calls = [Call(each, None) for each in leaves([args, kwargs])]
+        calls = [SubgraphCall(each, None) for each in leaves([args, kwargs])]
     return [each for each in calls if isinstance(each.graph, GraphModule)]
 
 
-def _by_convention(kind: str | None, args: Sequence[Any]) -> list[Call] | None:
+def _by_convention(kind: str | None, args: Sequence[Any]) -> list[SubgraphCall] | None:
     match kind:
         case "cond":
-            return [Call(branch, args[3]) for branch in args[1:3]]
+            return [SubgraphCall(branch, args[3]) for branch in args[1:3]]
         case "while_loop" | "while_loop_stack_output":
             # A carried int changes with each trip, so its placeholder has a symbol of its own.
-            return [Call(part, [*_carried(part, args[2]), *args[3]], None) for part in args[:2]]
+            return [SubgraphCall(part, [*_carried(part, args[2]), *args[3]], None) for part in args[:2]]
         case "scan":
-            return [Call(args[0], [*args[1], *_rows(args[2]), *args[3]], args[2][0].shape[0])]
+            return [SubgraphCall(args[0], [*args[1], *_rows(args[2]), *args[3]], args[2][0].shape[0])]
         case "associative_scan":
-            return [Call(args[0], [*_rows(args[1]), *_rows(args[1]), *args[2]], args[1][0].shape[0] - 1)]
+            return [SubgraphCall(args[0], [*_rows(args[1]), *_rows(args[1]), *args[2]], args[1][0].shape[0] - 1)]
         case "map_impl":
-            return [Call(args[0], [*_rows(args[1]), *args[2]], args[1][0].shape[0])]
+            return [SubgraphCall(args[0], [*_rows(args[1]), *args[2]], args[1][0].shape[0])]
         case "flex_attention":
             return [*_score_mod(args[3], args[0], 5, args[7:8]), *_mask_mod(args[4][-1], args[8:9])]
         case "flex_attention_backward":
             forward, joint = _score_mod(args[7], args[0], 5, args[12:13]), _score_mod(args[8], args[0], 6, args[12:13])
             return [*forward, *joint, *_mask_mod(args[9][-1], args[13:14])]
         case "hints_wrapper" | "strict_mode" | "run_const_graph":
-            return [Call(args[0], args[1])]
+            return [SubgraphCall(args[0], args[1])]
         case "autograd_function_apply":
-            return [Call(args[0], args[2:]), Call(args[1], None, 0)]
+            return [SubgraphCall(args[0], args[2:]), SubgraphCall(args[1], None, 0)]
         case str() if kind in _CALLED_ONCE:
             graph, first = _CALLED_ONCE[kind]
-            return [Call(args[graph], args[first:])]
+            return [SubgraphCall(args[graph], args[first:])]
     return None
 
 
@@ -102,12 +102,12 @@ def _rows(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [each.new_empty(each.shape[1:]) for each in tensors]
 
 
-def _score_mod(graph: Any, query: torch.Tensor, scalars: int, buffers: Sequence[Any]) -> list[Call]:
+def _score_mod(graph: Any, query: torch.Tensor, scalars: int, buffers: Sequence[Any]) -> list[SubgraphCall]:
     """It takes the score, four indices, in the backward the score's gradient, and then what it captured."""
     own = _own_inputs(graph)[:scalars]
     own = [it.to(query.dtype) if isinstance(it, torch.Tensor) and it.is_floating_point() else it for it in own]
-    return [Call(graph, [*own, *leaves(buffers)], 0)]
+    return [SubgraphCall(graph, [*own, *leaves(buffers)], 0)]
 
 
-def _mask_mod(graph: Any, buffers: Sequence[Any]) -> list[Call]:
-    return [Call(graph, [*_own_inputs(graph)[:4], *leaves(buffers)], 0)]
+def _mask_mod(graph: Any, buffers: Sequence[Any]) -> list[SubgraphCall]:
+    return [SubgraphCall(graph, [*_own_inputs(graph)[:4], *leaves(buffers)], 0)]

@@ -18,7 +18,7 @@ from preheat.fx import compare, lowerings, metadata, subgraphs, unbacked, values
 from preheat.fx.errors import GraphError, one_line
 from preheat.fx.fake_run import faking, rerun
 from preheat.fx.inplace import is_reshaper, latest
-from preheat.fx.regions import Regions, differentiates, is_switch
+from preheat.fx.regions import ModeSwitches, differentiates, is_switch
 from preheat.fx.snapshot import Snapshot, held_by
 from preheat.fx.values import MISSING
 
@@ -32,8 +32,8 @@ class FakeTensorUpdater:
 
     def __init__(self, graph_module: GraphModule, example_inputs: Sequence[Any] | None = None) -> None:
         module = values.module_of(graph_module)
-        self._family = _Family()
-        self._root = self._family.member(module, values.mode_of(module) or values.new_mode())
+        self._tree = _GraphTree()
+        self._root = self._tree.state_of(module, values.mode_of(module) or values.new_mode())
         if example_inputs is not None:
             for node, value in values.bound_inputs(module, example_inputs).items():
                 metadata.record(node, values.faked(value, self._root.mode), self._root.key)
@@ -43,38 +43,40 @@ class FakeTensorUpdater:
 
         After a GraphError, mend the graph and call it again: nothing that was left to do is forgotten.
         """
-        self._family.callers.clear()
+        self._tree.callers.clear()
         updated = self._root.update(full)
-        self._family.check_callers()
+        self._tree.check_callers()
         return updated
 
 
-class _Family:
-    """A graph and all below it. A subgraph has one member, however many nodes call it."""
+class _GraphTree:
+    """A graph and all below it. A subgraph has one state, however many nodes call it."""
 
     def __init__(self) -> None:
-        self.members: dict[GraphModule, _Member] = {}
-        self.callers: defaultdict[_Member, list[tuple[_Member, Node]]] = defaultdict(list)
-        self.rebound: set[_Member] = set()
+        self.states: dict[GraphModule, _GraphState] = {}
+        self.callers: defaultdict[_GraphState, list[tuple[_GraphState, Node]]] = defaultdict(list)
+        self.rebound: set[_GraphState] = set()
 
-    def member(self, module: GraphModule, mode: FakeTensorMode, key: str = "val", is_new: bool = False) -> _Member:
-        if module not in self.members:
-            self.members[module] = _Member(module, values.mode_of(module) or mode, key, self, is_new)
-        return self.members[module]
+    def state_of(
+        self, module: GraphModule, mode: FakeTensorMode, key: str = "val", is_new: bool = False
+    ) -> _GraphState:
+        if module not in self.states:
+            self.states[module] = _GraphState(module, values.mode_of(module) or mode, key, self, is_new)
+        return self.states[module]
 
     def check_callers(self) -> None:
-        for member in self.rebound:
-            callers = self.callers[member]
+        for state in self.rebound:
+            callers = self.callers[state]
             for caller, node in callers if len(callers) > 1 else ():
-                if any(member.differing(each) for each in caller.operands_for(node, member)):
+                if any(state.differing(each) for each in caller.operands_for(node, state)):
                     names = ", ".join(each.name for _, each in callers)
                     raise GraphError(f"{names} share a subgraph but give it different inputs: give each its own copy")
         self.rebound.clear()
 
 
-class _Member:
-    def __init__(self, module: GraphModule, mode: FakeTensorMode, key: str, family: _Family, is_new: bool) -> None:
-        self.module, self.mode, self.family = module, mode, family
+class _GraphState:
+    def __init__(self, module: GraphModule, mode: FakeTensorMode, key: str, tree: _GraphTree, is_new: bool) -> None:
+        self.module, self.mode, self.tree = module, mode, tree
         self.key = metadata.key_of(module) or key
         self.seen: dict[Node, Snapshot] = {}
         # Kept between updates, so that an error loses nothing.
@@ -92,7 +94,7 @@ class _Member:
             self.switches += [node] * seen.is_switch
             self.reshapers += [node] * seen.is_reshaper
             for graph in seen.subgraphs:
-                family.member(graph, mode, self.key, is_new)
+                tree.state_of(graph, mode, self.key, is_new)
 
     def _remember(self, node: Node, value: Any) -> Snapshot:
         position = bisect.bisect_left(self.switches, node)
@@ -153,11 +155,11 @@ class _Member:
             self.module.recompile()
         heapq.heapify(queue)
         queued, updated = set(queue), 0
-        with faking(self.mode), Regions(self.switches, self._value) as regions:
+        with faking(self.mode), ModeSwitches(self.switches, self._value) as switches:
             while queue:
                 node = heapq.heappop(queue)
                 try:
-                    regions.reach(node)
+                    switches.reach(node)
                     updated += self._enter_subgraphs(node, full)
                     if node in self.stale:
                         updated += self._refresh(node)
@@ -201,7 +203,7 @@ class _Member:
         if is_written:
             metadata.record(node, value, self.key)
         fresh = self._remember(node, value)
-        fresh.subgraphs = {graph: self.family.members[graph].revision for graph in fresh.subgraphs}
+        fresh.subgraphs = {graph: self.tree.states[graph].revision for graph in fresh.subgraphs}
         self.stale.discard(node)
         if not is_same:
             self.stale.update(node.users)
@@ -236,20 +238,20 @@ class _Member:
         inputs = [self.seen[each].value for each in node._input_nodes if each in self.seen]
         updated = 0
         for graph in subgraphs.graphs_in(inputs):
-            member = self.family.member(graph, self.mode, self.key, is_new=True)
-            self.family.callers[member].append((self, node))
-            for operands in self.operands_for(node, member) if node in self.stale else ():
-                updated += member.bind(operands)
+            state = self.tree.state_of(graph, self.mode, self.key, is_new=True)
+            self.tree.callers[state].append((self, node))
+            for operands in self.operands_for(node, state) if node in self.stale else ():
+                updated += state.bind(operands)
             with subgraphs.context_of(node):
-                updated += member.update(full, is_subgraph=True)
-            if node not in self.seen or self.seen[node].subgraphs.get(graph) != member.revision:
+                updated += state.update(full, is_subgraph=True)
+            if node not in self.seen or self.seen[node].subgraphs.get(graph) != state.revision:
                 self.stale.add(node)
         return updated
 
-    def operands_for(self, node: Node, member: _Member) -> list[Sequence[Any]]:
+    def operands_for(self, node: Node, state: _GraphState) -> list[Sequence[Any]]:
         with faking(self.mode):
             calls = subgraphs.calls_of(node, *self._arguments(node))
-        return [each.operands for each in calls if each.graph is member.module and each.operands is not None]
+        return [each.operands for each in calls if each.graph is state.module and each.operands is not None]
 
     def differing(self, operands: Sequence[Any]) -> dict[Node, Any]:
         placeholders = self.module.graph.find_nodes(op="placeholder")
@@ -264,5 +266,5 @@ class _Member:
         with faking(self.mode):
             for node, value in differing.items():
                 metadata.record(node, metadata.unshared(value), self.key)
-                self.family.rebound.add(self)
+                self.tree.rebound.add(self)
         return len(differing)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from preheat.profile.file import ProfileError, read, write
     from preheat.profile.live import current
     from preheat.profile.model import Profile, merge
-    from preheat.profile.planning import plan
+    from preheat.profile.planner import plan
 
 __all__ = ["Profile", "ProfileError", "current", "exchange", "merge", "plan", "read", "write"]
 
@@ -21,6 +21,6 @@ _HOMES = {
     "preheat.profile.live": ("current",),
     "preheat.profile.file": ("ProfileError", "read", "write"),
     "preheat.profile.model": ("Profile", "merge"),
-    "preheat.profile.planning": ("plan",),
+    "preheat.profile.planner": ("plan",),
 }
 __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

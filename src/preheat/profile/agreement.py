@@ -10,7 +10,7 @@ from preheat.errors import PreheatError, StoreError
 from preheat.host import jobs, ranks, stores
 from preheat.profile import file, live, model
 from preheat.profile.model import Profile
-from preheat.profile.storage import Shelf
+from preheat.profile.storage import ProfileStore
 
 
 def exchange(group: Any = None) -> Profile:
@@ -33,7 +33,7 @@ def exchange(group: Any = None) -> Profile:
     live.agree_on(whole)
     if whole.frames and not jobs.is_caching_off() and (cache := stores.current()) is not None:
         try:
-            Shelf(cache, jobs.name(), jobs.tag()).add(whole, share=False)
+            ProfileStore(cache, jobs.name(), jobs.tag()).add(whole, share=False)
         except (OSError, StoreError) as fault:
             stores.report_fault(fault)
     return dataclasses.replace(whole, job=jobs.name(), tag=jobs.tag())

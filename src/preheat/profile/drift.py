@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from preheat.profile import histogram
 from preheat.profile.model import FrameProfile, Profile
 from preheat.profile.names import axis_name, input_name
-from preheat.profile.planning import pattern_of, variants_of
+from preheat.profile.planner import pattern_of, variants_of
 
 
 @dataclass(frozen=True)

@@ -53,31 +53,31 @@ class _Strided(Struct, forbid_unknown_fields=True):
             raise ValueError("Expected one stride for each size")
 
 
-class _Row(Struct, forbid_unknown_fields=True, omit_defaults=True):
+class _StoredRow(Struct, forbid_unknown_fields=True, omit_defaults=True):
     calls: Annotated[int, Meta(ge=1, le=2**63 - 1)]
     inputs: dict[str, int | _Float | tuple[_Natural, ...] | _Strided]
     nearby: _Natural = 0
 
 
-class _Run(Struct, forbid_unknown_fields=True, omit_defaults=True):
+class _StoredRun(Struct, forbid_unknown_fields=True, omit_defaults=True):
     time: _Time = 0.0
     rank: _Natural | None = None
     other: _Natural = 0
-    signatures: list[_Row] = []
+    signatures: list[_StoredRow] = []
 
 
-class _Recompile(Struct, forbid_unknown_fields=True):
+class _StoredRecompile(Struct, forbid_unknown_fields=True):
     time: _Time
     changes: list[tuple[str, str, str, str]]
 
 
-class _Frame(Struct, forbid_unknown_fields=True, omit_defaults=True):
+class _StoredFrame(Struct, forbid_unknown_fields=True, omit_defaults=True):
     name: str
     variant: str = ""
     code: str = ""
     part: str = ""
     inputs: dict[str, Any] = {}
-    recompiles: list[_Recompile] = []
+    recompiles: list[_StoredRecompile] = []
     runs: dict[str, Any] = {}
 
 
@@ -86,7 +86,7 @@ class _File(Struct, forbid_unknown_fields=True):
     version: Annotated[int, Meta(ge=1)]
     job: str = ""
     tag: str = ""
-    frames: list[_Frame] = []
+    frames: list[_StoredFrame] = []
 
 
 def _stored_input(seen: Seen) -> _Input:
@@ -106,7 +106,7 @@ def _stored_value(value: Value) -> Any:
     return value if not isinstance(value, Shape) else _Strided(*value) if value.strides else value.sizes
 
 
-def _signature(row: _Row) -> Signature:
+def _signature(row: _StoredRow) -> Signature:
     def value(stored: Any) -> Value:
         if isinstance(stored, _Strided):
             return Shape(stored.size, stored.stride)
@@ -115,17 +115,20 @@ def _signature(row: _Row) -> Signature:
     return tuple((source, value(row.inputs[source])) for source in sorted(row.inputs))
 
 
-def _stored_run(run: Run) -> _Run:
+def _stored_run(run: Run) -> _StoredRun:
     ranked = sorted(run.rows.items(), key=lambda row: (-row[1].calls, repr(row[0])))
-    rows = [_Row(count.exact, {name: _stored_value(it) for name, it in pairs}, count.nearby) for pairs, count in ranked]
-    return _Run(run.time, run.rank, run.other, rows)
+    rows = [
+        _StoredRow(count.exact, {name: _stored_value(it) for name, it in pairs}, count.nearby)
+        for pairs, count in ranked
+    ]
+    return _StoredRun(run.time, run.rank, run.other, rows)
 
 
-def _stored_frame(identity: FrameId, frame: FrameProfile) -> _Frame:
-    return _Frame(
+def _stored_frame(identity: FrameId, frame: FrameProfile) -> _StoredFrame:
+    return _StoredFrame(
         *identity,
         {source: _stored_input(frame.inputs[source]) for source in sorted(frame.inputs)},
-        [_Recompile(each.time, list(each.changes)) for each in frame.recompiles],
+        [_StoredRecompile(each.time, list(each.changes)) for each in frame.recompiles],
         {name: _stored_run(frame.runs[name]) for name in sorted(frame.runs)},
     )
 
@@ -140,12 +143,12 @@ def _converted(value: Any, kind: Any, place: str) -> Any:
         raise ProfileError(f"at {where or 'the top'}: {problem[0].lower()}{problem[1:]}") from None
 
 
-def _frame(stored: _Frame, place: str) -> FrameProfile:
+def _frame(stored: _StoredFrame, place: str) -> FrameProfile:
     # One by one, since msgspec's messages leave out the keys of a map.
     inputs = {name: _seen(_converted(it, _Input, f'{place}.inputs["{name}"]')) for name, it in stored.inputs.items()}
     runs = {}
     for name, value in stored.runs.items():
-        run = _converted(value, _Run, f'{place}.runs["{name}"]')
+        run = _converted(value, _StoredRun, f'{place}.runs["{name}"]')
         rows = added({_signature(row): Count(row.calls, row.nearby)} for row in run.signatures)
         runs[name] = Run(run.time, run.rank, rows, run.other)
     recompiles = tuple(Recompile(it.time, tuple(Change(*each) for each in it.changes)) for it in stored.recompiles)

@@ -20,7 +20,7 @@ from preheat.profile.model import FrameId, Profile, merge
 from preheat.store.cache import Cache
 
 if TYPE_CHECKING:
-    from preheat.profile.storage import Shelf
+    from preheat.profile.storage import ProfileStore
 
 MAX_FRAMES = 1024
 # Servers often end on a signal that skips exit hooks. The pause between saves doubles from the first to the longest.
@@ -104,29 +104,29 @@ class LiveProfile(State):
             share = explicit or stores.used_remote() or time.monotonic() - self._started > _SECONDS_BEFORE_SHARING
             extra = settings.current().write_profile or jobs.torch_setting("pgo_extra_write_key")
             try:
-                for shelf in _shelves(cache, extra) if profile.frames else ():
-                    self._replace_record(shelf, profile, share and cache.remote is not None)
+                for profiles in _profile_stores(cache, extra) if profile.frames else ():
+                    self._replace_record(profiles, profile, share and cache.remote is not None)
             except (OSError, StoreError) as fault:
                 stores.report_fault(fault)
 
-    def _replace_record(self, shelf: Shelf, profile: Profile, share: bool) -> None:
-        place = (shelf.job, shelf.tag)
+    def _replace_record(self, profiles: ProfileStore, profile: Profile, share: bool) -> None:
+        place = (profiles.job, profiles.tag)
         old = self._written.get(place)
-        if old is not None and old.cache is shelf.cache and old.profile == profile and old.is_shared >= share:
+        if old is not None and old.cache is profiles.cache and old.profile == profile and old.is_shared >= share:
             return
-        key = shelf.add(profile, self.run, share)
-        self._written[place] = _Written(shelf.cache, key, profile, share)
+        key = profiles.add(profile, self.run, share)
+        self._written[place] = _Written(profiles.cache, key, profile, share)
         if old is None:
-            shelf.compact(share)
+            profiles.compact(share)
         elif old.key != key:
-            shelf.cache.retire(old.key, share=old.is_shared)
+            profiles.cache.retire(old.key, share=old.is_shared)
 
 
-def _shelves(cache: Cache, extra: str | None) -> Iterator[Shelf]:
-    from preheat.profile.storage import Shelf
+def _profile_stores(cache: Cache, extra: str | None) -> Iterator[ProfileStore]:
+    from preheat.profile.storage import ProfileStore
 
     for name in dict.fromkeys(filter(None, (jobs.name(), extra))):
-        yield Shelf(cache, name, jobs.tag())
+        yield ProfileStore(cache, name, jobs.tag())
 
 
 def stored(refresh: bool = False) -> Profile:
@@ -140,12 +140,12 @@ def stored(refresh: bool = False) -> Profile:
     wanted = (cache, jobs.name(), jobs.tag(), extra)
     if refresh or state.loaded is None or state.loaded[0] != wanted:
         state.loaded = (wanted, Profile())
-        for shelf in _shelves(cache, extra) if cache else ():
+        for profiles in _profile_stores(cache, extra) if cache else ():
             try:
-                state.loaded = (wanted, merge(state.loaded[1], shelf.load(without_run=state.run)))
+                state.loaded = (wanted, merge(state.loaded[1], profiles.load(without_run=state.run)))
             except (OSError, StoreError) as fault:
-                shelf.faults.append(StoreError(str(fault)))
-            for each in shelf.faults:
+                profiles.faults.append(StoreError(str(fault)))
+            for each in profiles.faults:
                 stores.report_fault(each)
     return state.loaded[1]
 

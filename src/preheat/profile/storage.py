@@ -21,7 +21,7 @@ from preheat.store.cache import Cache
 _MOST_RECORDS = 32
 
 
-class Recording(Record, frozen=True, kw_only=True):
+class ProfileRecord(Record, frozen=True, kw_only=True):
     kind = "profiles"
     job: str
     tag: str
@@ -38,7 +38,7 @@ class Trial(Record, frozen=True, kw_only=True):
     speed_up: float
 
 
-def _opened(record: Recording) -> Profile:
+def _opened(record: ProfileRecord) -> Profile:
     try:
         if not 0 <= zstandard.frame_content_size(record.content) <= file.MAX_BYTES:
             raise file.ProfileError("it claims an impossible size")
@@ -47,7 +47,7 @@ def _opened(record: Recording) -> Profile:
         raise Damaged(f"a profile of the job {record.job} cannot be read: {error}") from None
 
 
-class Shelf:
+class ProfileStore:
     """The profile of one job and tag. What could not be read is passed over, and noted in ``faults``."""
 
     def __init__(self, cache: Cache, job: str, tag: str) -> None:
@@ -57,14 +57,14 @@ class Shelf:
         self.lookup = of_inputs(job, tag)
         self.faults: list[StoreError] = []
 
-    def _records(self, fetch: bool) -> dict[str, Recording]:
+    def _records(self, fetch: bool) -> dict[str, ProfileRecord]:
         if fetch:
-            self.cache.fetch(Recording, self.lookup)
-        listing = self.cache.find(Recording, self.lookup)
+            self.cache.fetch(ProfileRecord, self.lookup)
+        listing = self.cache.find(ProfileRecord, self.lookup)
         self.faults += listing.faults
         return listing.records
 
-    def _readable(self, records: Mapping[str, Recording]) -> dict[str, Profile]:
+    def _readable(self, records: Mapping[str, ProfileRecord]) -> dict[str, Profile]:
         profiles = {}
         for key, record in records.items():
             try:
@@ -81,12 +81,12 @@ class Shelf:
         data = file.encode(replace(profile, job=self.job, tag=self.tag))
         if len(data) > file.MAX_BYTES:
             raise StoreError(f"the profile of the job {self.job} has outgrown its limit; run `preheat profile reset`")
-        record = Recording(job=self.job, tag=self.tag, run=run, content=zstandard.compress(data))
+        record = ProfileRecord(job=self.job, tag=self.tag, run=run, content=zstandard.compress(data))
         return self.cache.publish(self.lookup, record, {}, share=share)
 
     def compact(self, share: bool) -> None:
         """Safe beside other writers: the merged record is there before any goes, and a run counts once."""
-        if len(self.cache.store.list(f"{Recording.kind}/{self.lookup}")) > _MOST_RECORDS:
+        if len(self.cache.store.list(f"{ProfileRecord.kind}/{self.lookup}")) > _MOST_RECORDS:
             parts = self._readable(self._records(fetch=False))
             whole = self.add(merge(*parts.values()), share=share)
             for key in parts.keys() - {whole}:
@@ -100,4 +100,4 @@ class Shelf:
 
 
 def jobs_in(cache: Cache) -> list[tuple[str, str]]:
-    return sorted({(record.job, record.tag) for _, record in cache.every(Recording)})
+    return sorted({(record.job, record.tag) for _, record in cache.every(ProfileRecord)})

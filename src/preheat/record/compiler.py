@@ -22,7 +22,7 @@ from preheat.entry.records import Action, Entry
 from preheat.notices import logger
 from preheat.record import entry
 from preheat.record.containment import Containment
-from preheat.record.cpu import head_start
+from preheat.record.cpu import precompiled_header
 from preheat.record.graph import split
 from preheat.record.graph.builder import GraphBuilder
 from preheat.record.request import CompileRequest
@@ -133,7 +133,7 @@ class Compiler:
                     seen_sizes.seed(frame, body.seen_sizes)
             if request.is_first:
                 with containment.step(required=False):
-                    head_start.begin()
+                    precompiled_header.begin()
             started = time.perf_counter()
             with steering.applied(request.steering, frame):
                 outer, self._backend.builder = self._backend.builder, builder

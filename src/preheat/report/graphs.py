@@ -50,7 +50,7 @@ class Totals:
 
 
 @dataclass(slots=True)
-class Call:
+class MarkedCall:
     graph: Totals
     flops: int | None
     bytes: int | None
@@ -124,7 +124,7 @@ class Meter:
         self.stored = EntryFigures()
         self.graphs: dict[tuple[str, int], Totals] = {}
         # By the name of their mark, until the ledger takes them.
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, MarkedCall] = {}
         self.is_marking = False
         self.has_other_threads = False
         self._thread = threading.get_ident()
@@ -179,7 +179,7 @@ class Meter:
             sys.settrace(None)
         try:
             graph, name = self._graph(source, caller), f"{profiler.GRAPH}{next(self._serial)}"
-            call = self.calls[name] = Call(graph, *_amounts(graph.figures, inputs))
+            call = self.calls[name] = MarkedCall(graph, *_amounts(graph.figures, inputs))
             first = profiler.next_node_number()
             with profiler.mark(name):
                 result = run()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from preheat.report.graphs import Call, Meter
+from preheat.report.graphs import MarkedCall, Meter
 from preheat.report.profiler import COMPILING, GRAPH, NODE, Batch, is_operator, operators_in
 from preheat.report.rows import Work
 
@@ -27,7 +27,7 @@ class Spent:
     calls: collections.Counter[str] = field(default_factory=collections.Counter)
 
 
-class Ledger:
+class WorkLedger:
     def __init__(self, graphs: Meter, site_at: Callable[[int], int]) -> None:
         self.spent: dict[int, Spent] = collections.defaultdict(Spent)
         self.uncounted: set[str] = set()
@@ -35,7 +35,7 @@ class Ledger:
         self._site_at = site_at
         # The first node that each site or call of a graph made, in the order that they ran.
         self._first_nodes: list[int] = []
-        self._makers: list[int | Call] = []
+        self._makers: list[int | MarkedCall] = []
         # Whether the batch has any marks of ours, which could lie inside an operator.
         self._has_marks = False
         # A reentrant checkpoint runs a forward and its backward inside a node. Both belong to that node's site.
@@ -72,7 +72,7 @@ class Ledger:
         # The two clocks agree to well within the time that it takes to get from a line into its operator.
         return self._site_at(event.start_time_ns)
 
-    def _made(self, node: int, maker: int | Call) -> None:
+    def _made(self, node: int, maker: int | MarkedCall) -> None:
         """An operator that makes no node carries the number of the next one."""
         if self._first_nodes[-1:] == [node]:
             self._makers[-1] = maker
@@ -123,14 +123,14 @@ class Ledger:
         node = event.extra_fields.sequence_number
         index = bisect.bisect(self._first_nodes, node) - 1
         maker = self._makers[index] if index >= 0 else None
-        if isinstance(maker, Call) and node in maker.nodes:
+        if isinstance(maker, MarkedCall) and node in maker.nodes:
             self._graph_backward(maker, node, event, batch)
         elif operators_in(event):
             site = maker if isinstance(maker, int) else self._site_of(event)
             site = site if self._enclosing is None else self._enclosing
             self._spend(site, event.name.removeprefix(NODE).rpartition("::")[2], event, batch)
 
-    def _graph_backward(self, call: Call, node: int, event: Any, batch: Batch) -> None:
+    def _graph_backward(self, call: MarkedCall, node: int, event: Any, batch: Batch) -> None:
         """A compiled backward is one node, or a few. A back end that only captures leaves one for each operator."""
         graph, figures = call.graph, call.graph.figures
         is_compiled = event.name.endswith("CompiledFunctionBackward")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from preheat.counters import Outcome
 from preheat.report import text
 from preheat.report.data import ReportData
 from preheat.report.rows import Kind, Served, fitted_name, share
@@ -25,13 +26,13 @@ _KINDS = {
     Kind.OUTSIDE: "not compiled",
 }
 _OUTCOMES = {
-    "direct_hit": "direct hit",
-    "graph_hit": "graph hit",
-    "compile": "compile",
-    "traced": "traced, no graph",
-    "eager_fallback": "left to eager",
+    Outcome.DIRECT_HIT: "direct hit",
+    Outcome.GRAPH_HIT: "graph hit",
+    Outcome.COMPILE: "compile",
+    Outcome.TRACED: "traced, no graph",
+    Outcome.EAGER_FALLBACK: "left to eager",
     "left_to_torch": "left to torch.compile",
-    "error": "refused",
+    Outcome.ERROR: "refused",
 }
 
 

@@ -13,7 +13,7 @@ from preheat.report.errors import ReportError
 from preheat.report.result import Report, combine
 
 if TYPE_CHECKING:
-    from preheat.report.recording import Recording
+    from preheat.report.measurement import Measurement
 
 
 class _OpenSessions(SharedState):
@@ -28,24 +28,24 @@ class Session:
         self._began = began
         self._report = Report()
         self._parts: list[Report] = []
-        self._recording: Recording | None = None
+        self._measurement: Measurement | None = None
 
-    def _record(self) -> None:
-        from preheat.report.recording import Recording
+    def _start(self) -> None:
+        from preheat.report.measurement import Measurement
 
-        self._recording = Recording(self._began)
-        self._began = self._recording.timeline.began
-        self._recording.start()
+        self._measurement = Measurement(self._began)
+        self._began = self._measurement.timeline.began
+        self._measurement.start()
 
     def __enter__(self) -> Report:
         import torch
 
         from preheat.compat import version
-        from preheat.report import recording
+        from preheat.report import measurement
 
         if not version.is_tested():
             raise ReportError(f"reports need a tested version of torch, and {torch.__version__} is not one")
-        active, sessions = recording.Reporting.get().active, _OpenSessions.get().outermost_first
+        active, sessions = measurement.Reporting.get().active, _OpenSessions.get().outermost_first
         if active is None:
             # Any that are left belong to the process that this one was forked from.
             sessions.clear()
@@ -55,19 +55,19 @@ class Session:
             sessions[-1]._parts.append(active.stop())
         self._report, self._parts = Report(), []
         try:
-            self._record()
+            self._start()
         except ReportError:
             if sessions:
-                sessions[-1]._record()
+                sessions[-1]._start()
             raise
         sessions.append(self)
         return self._report
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        from preheat.report import recording
+        from preheat.report import measurement
 
-        active, sessions = recording.Reporting.get().active, _OpenSessions.get().outermost_first
-        if active is None or active is not self._recording:
+        active, sessions = measurement.Reporting.get().active, _OpenSessions.get().outermost_first
+        if active is None or active is not self._measurement:
             return
         whole = combine([*self._parts, active.stop()])
         whole.ranks = [replace(rank, runs=1) for rank in whole.ranks]
@@ -76,4 +76,4 @@ class Session:
         sessions.remove(self)
         if sessions:
             sessions[-1]._parts.append(whole)
-            sessions[-1]._record()
+            sessions[-1]._start()

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import msgspec
 
+from preheat.counters import Outcome, Reason
+
 VERSION = 1
 MAX_BYTES = 4 * 2**20
 FILES = ("journal.1.jsonl", "journal.jsonl")
@@ -64,19 +66,19 @@ def clear(root: Path) -> None:
         (root / name).unlink(missing_ok=True)
 
 
-_WHAT_HAPPENED = {
-    "direct_hit": "was loaded from the store",
-    "graph_hit": "was traced again; its native code came from the store",
-    "compile": "was compiled",
-    "eager_fallback": "ran eagerly",
-    "error": "was refused",
-    "traced": "was traced, and holds no graph",
+_WHAT_HAPPENED: dict[str | None, str] = {
+    Outcome.DIRECT_HIT: "was loaded from the store",
+    Outcome.GRAPH_HIT: "was traced again; its native code came from the store",
+    Outcome.COMPILE: "was compiled",
+    Outcome.EAGER_FALLBACK: "ran eagerly",
+    Outcome.ERROR: "was refused",
+    Outcome.TRACED: "was traced, and holds no graph",
     None: "was left to torch.compile",
 }
 
 
 def describe(event: Event) -> str:
-    again = " again" if event.outcome == "compile" and event.differences and event.reason != "remote" else ""
+    again = " again" if event.outcome == Outcome.COMPILE and event.differences and event.reason != Reason.REMOTE else ""
     took = f" ({event.seconds:.1f} s)" if event.seconds >= 0.05 else ""
     lines = [f"{event.frame} {_WHAT_HAPPENED.get(event.outcome, event.outcome)}{again}{took}", *causes(event)]
     return "\n  ".join(lines)
@@ -86,13 +88,13 @@ def causes(event: Event) -> list[str]:
     lines = []
     if event.confirmed:
         lines.append("an earlier release stored its entry, and the trace confirmed it")
-    elif event.reason in ("remote", "untrusted", "release"):
+    elif event.reason in (Reason.REMOTE, Reason.UNTRUSTED, Reason.RELEASE):
         lines += event.differences
     elif len(event.differences) == 1:
         lines.append(f"the nearest stored entry differs in one thing: {event.differences[0]}")
     elif event.differences:
         lines += ["the nearest stored entry differs in these things:", *(f"- {text}" for text in event.differences)]
-    elif event.reason == "new":
+    elif event.reason == Reason.NEW:
         lines.append("the store had no entry for it")
     if event.unstored:
         lines.append(f"it was not stored: {event.unstored}")

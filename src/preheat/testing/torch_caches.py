@@ -44,7 +44,7 @@ _AUTOGRAD_SWITCHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
 _GRAPH_FOLDERS = ("fxgraph", "aotautograd", "dynamo")
 
 
-class _Backend:
+class _TierBackend:
     def __init__(self, tier: Tier, kind: str) -> None:
         self._tier = tier
         self._kind = kind
@@ -108,7 +108,7 @@ def caches_replaced(local: Tier, remote: Tier) -> Iterator[None]:
         stack.enter_context(_graph_caches_empty())
         for tier, caches in ((local, _LOCAL_CACHES), (remote, _REMOTE_CACHES)):
             for name, kind in caches.items():
-                backend = functools.partial(_Backend, tier, kind)
+                backend = functools.partial(_TierBackend, tier, kind)
                 stack.enter_context(patches.CACHE_BACK_ENDS[name].replaced(backend))
         # Patched to what they are, so that whatever a test sets them to is undone.
         for module, names in ((config, _INDUCTOR_SWITCHES), (functorch_config, _AUTOGRAD_SWITCHES)):

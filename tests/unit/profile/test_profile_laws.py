@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from preheat import profile
-from preheat.profile import drift, file, histogram, model, names, planning
+from preheat.profile import drift, file, histogram, model, names, planner
 from preheat.profile.histogram import Count, Shape
 from preheat.profile.lattice import Change, Seen, changes
 from preheat.profile.model import FrameId, FrameProfile, Profile, Recompile, Run
@@ -138,7 +138,7 @@ def test_plan_parts_ones_from_larger_sizes_and_names_hot_shapes():
 
 def test_sizes_that_move_together_are_known():
     rows = {((X, Shape((n, 8 - n))), ("L['y']", Shape((n,)))): Count(1) for n in (2, 3, 5)}
-    assert planning.moving_together(rows) == [[(X, 0), ("L['y']", 0)], [(X, 1)]]
+    assert planner.moving_together(rows) == [[(X, 0), ("L['y']", 0)], [(X, 1)]]
 
 
 def test_edited_function_keeps_what_still_fits():
@@ -231,11 +231,11 @@ def test_commands_import_merge_export_and_reset(project):
 
 
 def test_records_of_many_runs_are_merged_into_few():
-    from preheat.profile.storage import Shelf
+    from preheat.profile.storage import ProfileStore
     from preheat.store.cache import Cache
     from preheat.store.memory import MemoryStore
 
-    shelf = Shelf(Cache(MemoryStore()), "app", "")
+    shelf = ProfileStore(Cache(MemoryStore()), "app", "")
     for run in map(str, range(50)):
         shelf.add(shapes({(4,): 1}, run=run), run)
         shelf.compact(share=False)

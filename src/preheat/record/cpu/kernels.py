@@ -22,7 +22,7 @@ from preheat.entry.records import Kernel
 from preheat.entry.target import Target
 from preheat.errors import NotReplayable, StoreError
 from preheat.process import SharedState
-from preheat.record.cpu.recipes import Attempt
+from preheat.record.cpu.recipes import RecipeRun
 from preheat.replay.devices import machine
 from preheat.replay.devices.base import Kernel as LoadedKernel
 from preheat.replay.devices.cpu import digest_of, load_kernel
@@ -104,7 +104,7 @@ def _without_folders(binary: bytes) -> bytes:
 class KernelCache:
     """Stands between Inductor and the compiler for one graph. In an ``attempt``, it builds nothing."""
 
-    def __init__(self, cache: Cache | None, faults: list[StoreError], attempt: Attempt | None = None) -> None:
+    def __init__(self, cache: Cache | None, faults: list[StoreError], attempt: RecipeRun | None = None) -> None:
         self.cache = cache
         self.faults = faults
         self.attempt = attempt

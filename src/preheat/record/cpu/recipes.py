@@ -74,7 +74,7 @@ def note_success(recipe: Recipe) -> None:
     _Proven.get().recipes.add(recipe)
 
 
-class Attempt:
+class RecipeRun:
     """One run of Inductor by a recipe."""
 
     def __init__(self, recipe: Recipe) -> None:

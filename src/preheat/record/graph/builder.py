@@ -29,7 +29,7 @@ from preheat.errors import NotReplayable, StoreError
 from preheat.host import toolchain
 from preheat.record.account.calls import RealCall
 from preheat.record.containment import Containment
-from preheat.record.cpu import assumptions, head_start, kernels, recipes, vectors
+from preheat.record.cpu import assumptions, kernels, precompiled_header, recipes, vectors
 from preheat.record.cpu.assumptions import Assumptions
 from preheat.record.graph import capture
 from preheat.record.graph.facts import (
@@ -263,7 +263,7 @@ class _Job:
 
     def _prepare_compiler(self) -> None:
         with self.builder.containment.step(required=False):
-            head_start.begin()
+            precompiled_header.begin()
             if self.on_cpu and toolchain.has_compiler():
                 with torch._inductor.config.patch(kernels.build_settings()):
                     vectors.probe()
@@ -278,7 +278,7 @@ class _Job:
             # Each guess costs a run of Inductor, which is worth it only if the other way is to run eagerly.
             can_build = builder.request.may_build and toolchain.has_compiler()
             found = recipes.of_frame(builder.query, self.cache, guess_threads=not can_build)
-        for attempt in map(recipes.Attempt, found or [recipes.of_this_machine()]):
+        for attempt in map(recipes.RecipeRun, found or [recipes.of_this_machine()]):
             try:
                 built = self._compile_and_capture(compile, attempt)
             except Exception:
@@ -289,7 +289,7 @@ class _Job:
                 return built
         return None
 
-    def _compile_and_capture(self, compile: Compile, attempt: recipes.Attempt | None = None) -> BuiltGraph:
+    def _compile_and_capture(self, compile: Compile, attempt: recipes.RecipeRun | None = None) -> BuiltGraph:
         builder = self.builder
         shelf = kernels.KernelCache(self.cache, builder.faults, attempt)
         builder.request.steering.had_effect |= bool(self.hints)

@@ -18,7 +18,7 @@ from preheat import fx
 from preheat.entry.digest import of_inputs
 from preheat.entry.figures import Figures
 from preheat.fx.cost import total
-from preheat.fx.count import _misleads
+from preheat.fx.count import needs_full_run
 from preheat.fx.regions import is_switch
 from preheat.notices import logger
 
@@ -106,7 +106,7 @@ def _first_alike(graph: GraphModule) -> dict[Node, Node]:
 
 def _needs_whole_graph(node: Node) -> bool:
     is_mode = is_switch(node) and _name(node) != "_set_grad_enabled"
-    return node.op in ("get_attr", "call_module") or is_mode or _misleads(node)
+    return node.op in ("get_attr", "call_module") or is_mode or needs_full_run(node)
 
 
 def _cost(graph: GraphModule) -> fx.Cost:

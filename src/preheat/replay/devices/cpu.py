@@ -25,7 +25,7 @@ class _LoadedKernels(SharedState):
         self.by_digest: dict[ContentDigest, Kernel] = {}
 
 
-class _Loader:
+class _CpuLoader:
     def kernel(self, digest: ContentDigest, read: ReadBlob) -> Kernel:
         return load_kernel(digest, read)
 
@@ -38,7 +38,7 @@ class _Loader:
 
 class Cpu:
     types = frozenset({"cpu", "meta"})
-    loader: Loader | None = _Loader()
+    loader: Loader | None = _CpuLoader()
 
     def describe(self) -> str:
         """Returns nothing: a target has fields of its own for the host."""

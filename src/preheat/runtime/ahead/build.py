@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 
 from preheat import wording
 from preheat.host import command_log, jobs, ranks
-from preheat.runtime.ahead.rehearsal import Call
+from preheat.runtime.ahead.rehearsal import ExampleCall
 from preheat.runtime.ahead.results import Prepared
 from preheat.runtime.ahead.warm_up import WarmUp
 from preheat.runtime.observe.rehearsers import Rehearsers
 
 
-class Build(WarmUp):
+class BuildAhead(WarmUp):
     is_build = True
 
     def __init__(self, results_file: str) -> None:
@@ -41,7 +41,7 @@ class Build(WarmUp):
             task = bar.add_task(f"Building {wording.short_name(name)}", total=total)
             yield lambda done: bar.advance(task)
 
-    def _prepare(self, call: Call) -> None:
+    def _prepare(self, call: ExampleCall) -> None:
         prepared, unprofiled = len(self.prepared), len(self.unprofiled)
         super()._prepare(call)
         news = {
@@ -56,4 +56,4 @@ class Build(WarmUp):
 def start(results_file: str) -> None:
     rehearsers = Rehearsers.get()
     if rehearsers.of_all_threads is None:
-        rehearsers.of_all_threads = Build(results_file)
+        rehearsers.of_all_threads = BuildAhead(results_file)

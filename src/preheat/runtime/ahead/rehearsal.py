@@ -41,7 +41,7 @@ class _StoppingRegion(Region):
 
 
 @dataclass(frozen=True)
-class Call:
+class ExampleCall:
     """A real call of a compiled function."""
 
     top: EntryFrame

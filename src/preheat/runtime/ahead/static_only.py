@@ -19,7 +19,7 @@ from preheat.runtime.serve.policies import Compile, Policy
 from preheat.store.cache import Cache, CacheView, Listing
 
 if TYPE_CHECKING:
-    from preheat.runtime.serve.confirmation import Attempt
+    from preheat.runtime.serve.confirmation import ConfirmingTrace
 
 
 class StaticEntries(CacheView):
@@ -82,9 +82,9 @@ class ConfirmStatic(Policy):
     def decide(self, arrival: Arrival, miss: Miss) -> Answer:
         return EAGER_ONCE
 
-    def on_confirmed(self, attempt: Attempt) -> Answer:
+    def on_confirmed(self, attempt: ConfirmingTrace) -> Answer:
         attempt.report_confirmed()
         return Ready(attempt.traced.verdict)
 
-    def on_unconfirmed(self, attempt: Attempt) -> Answer:
+    def on_unconfirmed(self, attempt: ConfirmingTrace) -> Answer:
         return Ready(attempt.traced.verdict)

@@ -13,7 +13,7 @@ from preheat.errors import StoreError
 from preheat.host import stores
 from preheat.profile.histogram import Signature
 from preheat.profile.storage import Trial
-from preheat.runtime.ahead.rehearsal import Call
+from preheat.runtime.ahead.rehearsal import ExampleCall
 from preheat.runtime.ahead.results import Result
 from preheat.runtime.ahead.static_only import CompileStatic, ConfirmStatic, StagingCache, StaticEntries
 from preheat.runtime.serve.region import Region
@@ -24,7 +24,7 @@ _ROUNDS = range(9, 2001)
 _SECONDS = 1.0
 
 
-def _speed_up(call: Call, signature: Signature, static: Region) -> float:
+def _speed_up(call: ExampleCall, signature: Signature, static: Region) -> float:
     """Returns how many times as fast the static variant is. The two take turns, since a machine's speed varies."""
     ratios: list[float] = []
     spent = 0.0
@@ -38,7 +38,7 @@ def _speed_up(call: Call, signature: Signature, static: Region) -> float:
     return median if lowest > 1 else min(median, 1.0)
 
 
-def try_static(call: Call, signature: Signature, cache: Cache) -> tuple[Result, str]:
+def try_static(call: ExampleCall, signature: Signature, cache: Cache) -> tuple[Result, str]:
     """Builds and times a static variant, and stores it if it is faster. Returns the outcome and a word on it."""
     identity, machine = call.top.counter.identity, (version.torch_build(), sorted(target.cpu_features()))
     options = sorted((name, it) for name, it in call.region.options.arguments.items() if isinstance(it, str | bool))
@@ -67,7 +67,7 @@ def try_static(call: Call, signature: Signature, cache: Cache) -> tuple[Result, 
     return Result.COMPILED if is_kept else Result.DROPPED, f"{speed_up:.2f} x as fast as the general variant"
 
 
-def confirm_static(call: Call, signature: Signature, cache: Cache) -> None:
+def confirm_static(call: ExampleCall, signature: Signature, cache: Cache) -> None:
     """Confirms the static variant that an older recorder stored for a signature, and compiles nothing."""
     view = StaticEntries(cache)
     call.again(signature, Region(call.region.options, ConfirmStatic, lambda: view))

@@ -13,12 +13,12 @@ from preheat.compat import evaluator
 from preheat.errors import CacheMiss, PreheatWarning
 from preheat.host import jobs, ranks, stores, toolchain
 from preheat.notices import logger, tell, warn_once
-from preheat.profile import histogram, live, model, planning
+from preheat.profile import histogram, live, model, planner
 from preheat.profile.histogram import Signature
-from preheat.profile.planning import Variant
+from preheat.profile.planner import Variant
 from preheat.replay.report_hooks import ReportHooks
 from preheat.runtime.ahead import trials
-from preheat.runtime.ahead.rehearsal import Call
+from preheat.runtime.ahead.rehearsal import ExampleCall
 from preheat.runtime.ahead.results import Prepared, Result, settled
 from preheat.runtime.ahead.undo import undone
 from preheat.runtime.observe.rehearsers import Rehearsers
@@ -43,20 +43,20 @@ def _sources(signature: Signature) -> set[tuple[str, bool]]:
     return {(source, isinstance(value, histogram.Shape)) for source, value in signature}
 
 
-def _plan(call: Call) -> list[Variant]:
+def _plan(call: ExampleCall) -> list[Variant]:
     identity, now = call.top.counter.identity, call.signature
     frame = live.stored().find(identity, model.seen_in([now])).frame
     dynamic = call.region.options.arguments.get("dynamic")
     if dynamic is False:
-        return planning.variants_of(identity.name, dataclasses.replace(frame, inputs={}), 0)[:_MOST_STATIC]
-    return planning.variants_of(identity.name, frame, 0 if dynamic else settings.current().static_budget)
+        return planner.variants_of(identity.name, dataclasses.replace(frame, inputs={}), 0)[:_MOST_STATIC]
+    return planner.variants_of(identity.name, frame, 0 if dynamic else settings.current().static_budget)
 
 
-def _has_static_variant(call: Call, signature: Signature) -> bool:
+def _has_static_variant(call: ExampleCall, signature: Signature) -> bool:
     return any(state.has_static_variant(signature) for state in call.region.frame_states())
 
 
-def _load_new_variant(call: Call, signature: Signature) -> None:
+def _load_new_variant(call: ExampleCall, signature: Signature) -> None:
     for state in call.region.frame_states():
         state.notice_new_entries()
     call.again(signature)
@@ -79,7 +79,7 @@ class WarmUp:
         yield lambda done: tell(f"{done.frame} ({done.inputs}): {done.outcome} {done.detail}".rstrip())
 
     def arrive(self, *call_parts: Any) -> None:
-        call = Call(*call_parts)
+        call = ExampleCall(*call_parts)
         # A call that comes meanwhile is one that the made-up calls make, perhaps on another thread.
         if not self._busy.acquire(blocking=False):
             return
@@ -92,7 +92,7 @@ class WarmUp:
         finally:
             self._busy.release()
 
-    def _prepare(self, call: Call) -> None:
+    def _prepare(self, call: ExampleCall) -> None:
         name, plan = call.top.counter.identity.name, _plan(call)
         given = _sources(call.signature)
         # If no variant has this call's arguments, those from before the function gained an argument will do.
@@ -103,7 +103,7 @@ class WarmUp:
             self.unprofiled.append(name)
             return
         call.region.options.recompile_limit = max(
-            call.region.options.recompile_limit, planning.recompile_limit_for(plan)
+            call.region.options.recompile_limit, planner.recompile_limit_for(plan)
         )
         with self.progress(name, len(fitting)) as advance, undone(call.objects()):
             for variant, (outcome, detail) in self._outcomes(call, fitting):
@@ -118,7 +118,7 @@ class WarmUp:
             if it not in fitting
         ]
 
-    def _outcomes(self, call: Call, plan: Sequence[Variant]) -> Iterator[tuple[Variant, tuple[Result, str]]]:
+    def _outcomes(self, call: ExampleCall, plan: Sequence[Variant]) -> Iterator[tuple[Variant, tuple[Result, str]]]:
         general, static = ([it for it in plan if it.static is kind] for kind in (False, True))
         if ranks.has_peers() and not (self.is_build or live.is_agreed()):
             yield from ((it, self._contained(it, lambda variant: self._without_running(call, variant))) for it in plan)
@@ -137,7 +137,7 @@ class WarmUp:
             else:
                 yield variant, (Result.SKIPPED, "another rank times it")
 
-    def _without_running(self, call: Call, variant: Variant) -> tuple[Result, str]:
+    def _without_running(self, call: ExampleCall, variant: Variant) -> tuple[Result, str]:
         """Prepares a variant's first graph, and runs nothing. Ranks whose plans differ would mispair collectives."""
         # DistributedDataParallel sends its buffers before any graph is reached.
         if variant.static or any(hasattr(type(each), "_sync_buffers") for each in call.objects()):
@@ -146,7 +146,7 @@ class WarmUp:
         call.compile_only(variant.typical)
         return _outcome_since(before), "its first graph; preheat.profile.exchange() allows more"
 
-    def _compile_own_share(self, call: Call, general: Sequence[Variant]) -> dict[Signature, Result]:
+    def _compile_own_share(self, call: ExampleCall, general: Sequence[Variant]) -> dict[Signature, Result]:
         """Compiles this rank's share of the variants. It runs none, since one could hold a collective."""
         share = ranks.own_share(general)
         outcomes: dict[Signature, Result] = {}
@@ -175,7 +175,7 @@ class WarmUp:
                 (Result.FAILED, problem) if variant.calls else (Result.SKIPPED, f"never seen, and it raised {problem}")
             )
 
-    def _general(self, call: Call, variant: Variant) -> tuple[Result, str]:
+    def _general(self, call: ExampleCall, variant: Variant) -> tuple[Result, str]:
         before, counted = _traces(), counters.stats()
         call.again(variant.typical)
         # Guards may split a variant. Its edges show most such splits, and its other signatures the rest.
@@ -197,7 +197,7 @@ class WarmUp:
             return Result.FAILED if variant.calls else Result.SKIPPED, "it is not stored, and cannot be compiled here"
         return _outcome_since(counted), ""
 
-    def _static(self, call: Call, variant: Variant) -> tuple[Result, str]:
+    def _static(self, call: ExampleCall, variant: Variant) -> tuple[Result, str]:
         call.again(variant.typical)
         if _has_static_variant(call, variant.typical):
             return Result.LOADED, ""
@@ -219,7 +219,7 @@ def warm_up(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
     """Load or build every variant that the job's profile calls for, and then call ``compiled(*args, **kwargs)``.
 
     The function is run on resized copies of the arguments for each variant.
-    Call it under the grad mode and autocast that requests will have.
+    ExampleCall it under the grad mode and autocast that requests will have.
     ``compiled`` may be any function that calls compiled ones. Returns what became of each variant.
     """
     rehearsers = Rehearsers.get()

@@ -25,7 +25,7 @@ from preheat.replay import frames
 from preheat.replay.bytecode import original_of
 from preheat.replay.identity.fingerprint import cells, code_digest, literal, name_of
 from preheat.runtime.observe.rehearsers import Rehearsers
-from preheat.runtime.observe.signatures import Layout, Parameters, Reader
+from preheat.runtime.observe.signatures import ArgumentLayout, Parameters, SignatureReader
 
 _MAX_PENDING = 2048
 _ANY_FRAME = Parameters()
@@ -41,7 +41,7 @@ class CallCounter:
 
     def __init__(self, identity: FrameId, parameters: Parameters) -> None:
         self.identity = identity
-        self.reader = Reader(parameters)
+        self.reader = SignatureReader(parameters)
         self._profile = LiveProfile.get()
         self._counts = self._profile.counts_of(identity)
         self._rehearsers = Rehearsers.get()
@@ -179,7 +179,7 @@ class FrameCalls:
         free = () if self._is_inner else self._frame.f_code.co_freevars
         local = {name: value for name, value in self._frame.f_locals.items() if name not in free}
         with torch._C.DisableTorchFunction():
-            return signature_of(Layout(_ANY_FRAME, (), local).first_reading())
+            return signature_of(ArgumentLayout(_ANY_FRAME, (), local).first_reading())
 
     def count_through(self, add_guard: Callable[[Callable[[Any], bool]], None]) -> None:
         """Counts this call, and the later ones that a new variant serves. ``add_guard`` adds to that variant."""

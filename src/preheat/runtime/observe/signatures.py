@@ -107,7 +107,7 @@ def has_sizes(value: Any) -> bool:
     )
 
 
-class Layout:
+class ArgumentLayout:
     """Where one kind of call keeps its inputs."""
 
     def __init__(self, parameters: Parameters, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -196,7 +196,7 @@ def _is_usable(number: float) -> bool:
     return abs(number) < 2**31 if isinstance(number, int) else math.isfinite(number)
 
 
-class Reader:
+class SignatureReader:
     """Reads the calls of one function."""
 
     def __init__(self, parameters: Parameters) -> None:
@@ -208,7 +208,7 @@ class Reader:
             for known in self._known:
                 if (reading := known(args, kwargs)) is not None:
                     return reading
-            layout = Layout(self.parameters, args, kwargs)
+            layout = ArgumentLayout(self.parameters, args, kwargs)
             reading = layout.first_reading()
         if len(self._known) >= _MAX_LAYOUTS:
             return None, signature_of(reading)
@@ -222,7 +222,7 @@ class Reader:
 def tensor_sources(local: Mapping[str, Any]) -> dict[int, str]:
     """By the id of each tensor among a frame's locals, its name in a signature."""
     with torch._C.DisableTorchFunction():
-        layout = Layout(Parameters(), (), local)
+        layout = ArgumentLayout(Parameters(), (), local)
     pairs = zip(layout.values, layout.sources, strict=True)
     found = {id(value): source for value, (source, is_tensor) in reversed(list(pairs)) if is_tensor}
     layout.values = []

@@ -61,7 +61,7 @@ def _why_not_kept(cache: Cache) -> str:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class ConfirmingTrace:
     """The trace that was made for an older entry."""
 
     arrival: Arrival
@@ -119,7 +119,7 @@ class Attempt:
         compilation.report(self.arrival, self.traced, why, wanted_compile)
 
 
-def attempt(arrival: Arrival, miss: Miss, may_build: bool) -> Attempt | Answer:
+def attempt(arrival: Arrival, miss: Miss, may_build: bool) -> ConfirmingTrace | Answer:
     """Traces the frame that ``miss.unconfirmed`` fits. Of several processes, one does so, and the others get a hit."""
     older, candidates = miss.unconfirmed, miss.candidates
     assert older is not None and candidates is not None
@@ -141,7 +141,7 @@ def attempt(arrival: Arrival, miss: Miss, may_build: bool) -> Attempt | Answer:
     if traced.outcome is None and verdict.is_plain_skip(traced.verdict):
         # Dynamo now leaves the frame alone, which is no miss.
         return Skip(traced.verdict)
-    return Attempt(arrival, found, older, candidates, traced)
+    return ConfirmingTrace(arrival, found, older, candidates, traced)
 
 
 def _steering(arrival: Arrival, older: Candidate, entries: int) -> Steering:

@@ -21,7 +21,7 @@ _MAX_VARIANTS = 256
 _MAX_REMEMBERED_MISSES = 1024
 
 
-class _Listing(NamedTuple):
+class _DatedCandidates(NamedTuple):
     candidates: Candidates
     time: float
 
@@ -39,7 +39,7 @@ class FrameState:
         # Calls that were refused after a trace, each under the key of the older entry that it did not confirm.
         self.refused: dict[Hashable, Explanation] = {}
         # By lookup key: one code object, such as a decorator's wrapper, can be the frame of many models.
-        self._listings: dict[str, _Listing] = {}
+        self._listings: dict[str, _DatedCandidates] = {}
         # By entry key. An entry that this process traced has no body here, since Dynamo knows its sizes.
         self._served: dict[str, Body | None] = {}
         self._missed: set[Hashable] = set()
@@ -55,10 +55,10 @@ class FrameState:
         is_known = known is not None and known.candidates.cache is cache
         candidates = Candidates(cache, key, known.candidates.all if known and is_known else ())
         if known and is_known and time.monotonic() - known.time < max_age:
-            self._listings[key] = _Listing(candidates, known.time)
+            self._listings[key] = _DatedCandidates(candidates, known.time)
             return candidates, False
         candidates.refresh()
-        self._listings[key] = _Listing(candidates, time.monotonic())
+        self._listings[key] = _DatedCandidates(candidates, time.monotonic())
         return candidates, True
 
     def note_served(self, key: str, body: Body | None) -> bool:

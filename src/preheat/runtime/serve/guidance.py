@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from preheat import settings
 from preheat.compat.evaluator import Frame
 from preheat.notices import tell
-from preheat.profile import histogram, lattice, live, model, planning
+from preheat.profile import histogram, lattice, live, model, planner
 from preheat.profile.lattice import Seen
 from preheat.record.trace.steering import Steering
 from preheat.runtime.observe import signatures
@@ -26,12 +26,12 @@ def steering_for(frame: Frame, calls: FrameCalls, chooses_dynamic: bool) -> Stee
         tell("{} was edited since it was profiled: {} of {} inputs still fit".format(identity.name, *salvaged))
     if chooses_dynamic:
         steering.inputs = profiled.inputs
-    variants = planning.variants_of(identity.name, profiled, settings.current().static_budget)
-    steering.least_recompile_limit = planning.recompile_limit_for(variants)
+    variants = planner.variants_of(identity.name, profiled, settings.current().static_budget)
+    steering.least_recompile_limit = planner.recompile_limit_for(variants)
     inputs = model.joined(profiled.inputs, now)
-    pattern = planning.pattern_of(signature, inputs)
-    if alike := {it: count for it, count in profiled.rows.items() if planning.pattern_of(it, inputs) == pattern}:
-        steering.hints = dict(planning.typical(alike))
+    pattern = planner.pattern_of(signature, inputs)
+    if alike := {it: count for it, count in profiled.rows.items() if planner.pattern_of(it, inputs) == pattern}:
+        steering.hints = dict(planner.typical(alike))
     return steering
 
 

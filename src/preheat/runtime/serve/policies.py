@@ -24,7 +24,7 @@ from preheat.runtime.serve.arrival import Arrival
 from preheat.store import journal
 
 if TYPE_CHECKING:
-    from preheat.runtime.serve.confirmation import Attempt
+    from preheat.runtime.serve.confirmation import ConfirmingTrace
 
 
 class Policy(abc.ABC):
@@ -67,16 +67,16 @@ class Policy(abc.ABC):
         from preheat.runtime.serve import confirmation
 
         attempt = confirmation.attempt(arrival, miss, self.may_build)
-        if not isinstance(attempt, confirmation.Attempt):
+        if not isinstance(attempt, confirmation.ConfirmingTrace):
             return attempt
         return self.on_confirmed(attempt) if attempt.is_confirmed else self.on_unconfirmed(attempt)
 
-    def on_confirmed(self, attempt: Attempt) -> Answer:
+    def on_confirmed(self, attempt: ConfirmingTrace) -> Answer:
         attempt.adopt()
         attempt.report_confirmed()
         return Ready(attempt.traced.verdict)
 
-    def on_unconfirmed(self, attempt: Attempt) -> Answer:
+    def on_unconfirmed(self, attempt: ConfirmingTrace) -> Answer:
         attempt.accept_as_miss(self.may_build)
         return Ready(attempt.traced.verdict)
 
@@ -108,7 +108,7 @@ class Compile(Policy):
         return compilation.compile_or_await(arrival, miss)
 
 
-class Eager(Policy):
+class RunEagerly(Policy):
     """``on_miss="eager"``: the call runs as plain Python. Each kind of call is reported once."""
 
     max_listing_age = 5.0
@@ -139,7 +139,7 @@ class _Refusal(Policy):
             return self.refuse(arrival, why)
         return super().on_miss(arrival, miss)
 
-    def on_unconfirmed(self, attempt: Attempt) -> Answer:
+    def on_unconfirmed(self, attempt: ConfirmingTrace) -> Answer:
         why, arrival = attempt.explain(), attempt.arrival
         for error in attempt.traced.errors:
             stores.report_fault(error)
@@ -176,8 +176,8 @@ class FailOnRecompile(_Refusal):
         return Ready(arrival.options.compiler.unrecorded(arrival.frame, arrival.dynamo_args, arrival.is_top))
 
 
-_BY_SETTING: dict[str, Policy] = {"compile": Compile(), "eager": Eager(), "error": Raise()}
-_BY_STANCE: dict[str, Policy] = {"eager_on_recompile": Eager(), "fail_on_recompile": FailOnRecompile()}
+_BY_SETTING: dict[str, Policy] = {"compile": Compile(), "eager": RunEagerly(), "error": Raise()}
+_BY_STANCE: dict[str, Policy] = {"eager_on_recompile": RunEagerly(), "fail_on_recompile": FailOnRecompile()}
 # Under any other stance, a call is left to torch.compile.
 STANCES = ("default", *_BY_STANCE)
 

@@ -18,7 +18,7 @@ from preheat.profile.counts import Reading, signature_of
 from preheat.profile.histogram import Shape, Signature
 from preheat.replay import verdict
 from preheat.replay.lookup import Candidate, Candidates
-from preheat.runtime.observe.signatures import Parameters, Reader
+from preheat.runtime.observe.signatures import Parameters, SignatureReader
 
 _MAX_REMEMBERED = 4096
 
@@ -51,7 +51,7 @@ class DynamicVariant:
     def __init__(self, guards: Any, entry: Entry) -> None:
         self._guards = guards
         self._kind = (entry.code, entry.options, entry.ambient)
-        self._reader = Reader(Parameters())
+        self._reader = SignatureReader(Parameters())
         self._considered: set[str] = set()
         self._static: dict[str, Mapping[str, str]] = {}
         self._accepted: dict[Reading, bool] = {}

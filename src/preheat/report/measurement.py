@@ -24,7 +24,7 @@ from preheat.report.causes import Causes
 from preheat.report.data import Histograms
 from preheat.report.errors import ReportError
 from preheat.report.graphs import Meter
-from preheat.report.ledger import Ledger
+from preheat.report.ledger import WorkLedger
 from preheat.report.lines import Follower
 from preheat.report.result import Report
 from preheat.report.rows import Eager, Graph, Rank, added_counts
@@ -42,7 +42,7 @@ class Reporting(SharedState):
     """The report that is being taken, if one is."""
 
     def __init__(self) -> None:
-        self.active: Recording | None = None
+        self.active: Measurement | None = None
         # A forked child has its parent's profiler running, which it must stop before it starts its own.
         self.has_inherited_profiler = False
 
@@ -51,13 +51,13 @@ class Reporting(SharedState):
             self.active.abandon()
 
 
-class Recording:
+class Measurement:
     def __init__(self, began: float | None = None) -> None:
         self.timeline = Timeline(time.time() if began is None else began)
         self.thread = threading.get_ident()
         self._follower = Follower(self._when_due)
         self._meter = Meter()
-        self._ledger = Ledger(self._meter, self._follower.site_at)
+        self._ledger = WorkLedger(self._meter, self._follower.site_at)
         self._patches = contextlib.ExitStack()
         self._histograms: Histograms = {}
         self._notes: set[str] = set()

@@ -39,7 +39,7 @@ def hides_axes(args: Any) -> bool:
     return any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors_in(args)))
 
 
-class Tally:
+class OperatorCounter:
     def __init__(self) -> None:
         self.costs: list[Cost] = []
         self.inside = False
@@ -62,29 +62,29 @@ class Tally:
 class _Functions(TorchFunctionMode):  # type: ignore[misc]
     """Sees attention and recurrent layers whole, before torch picks a kernel or unrolls them."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, counter: OperatorCounter) -> None:
         super().__init__()
-        self.tally = tally
+        self.counter = counter
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if not self.tally.inside and has_formula(function) and not hides_axes(args):
-            return self.tally.count(function, args, kwargs or {})
+        if not self.counter.inside and has_formula(function) and not hides_axes(args):
+            return self.counter.count(function, args, kwargs or {})
         return function(*args, **kwargs or {})
 
 
 class _Operators(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, counter: OperatorCounter) -> None:
         super().__init__()
-        self.tally = tally
+        self.counter = counter
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.tally.inside or getattr(operator, "namespace", None) == "prim":
+        if self.counter.inside or getattr(operator, "namespace", None) == "prim":
             return operator(*args, **kwargs)
         # In inference mode, composite operators arrive whole.
         if isinstance(operator, OpOverload) and is_composite(operator) and not has_formula(operator):
             with self:
                 return operator.decompose(*args, **kwargs)
-        return self.tally.count(operator, args, kwargs)
+        return self.counter.count(operator, args, kwargs)
