@@ -1,4 +1,4 @@
-"""What happened in this process."""
+"""Counts this process's hits, misses and requests to the remote store."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Cause(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Stats:
-    """Frames served, one per variant, not calls."""
+    """The counters of a process. A frame counts once for each of its variants, not once for each call."""
 
     direct_hits: int = 0
     graph_hits: int = 0
@@ -123,5 +123,5 @@ class Counters(State):
 
 
 def stats() -> Stats:
-    """The counters of this process, as they stand now."""
+    """Returns the counters of this process, as they stand now."""
     return Counters.get().snapshot()

@@ -41,6 +41,7 @@ def warn_once(topic: str, message: str) -> None:
 
 
 def tell(message: str) -> None:
+    """Logs a message, and prints it too if ``verbose`` is set."""
     logger.info("%s", message)
     if settings.current().verbose:
         print(f"preheat: {message}", file=sys.stderr, flush=True)

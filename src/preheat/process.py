@@ -20,7 +20,10 @@ from typing import Any, Self
 
 
 class State:
-    """State that a new machine starts without: settings, stores, counters. Making one must have no side effect."""
+    """A part of the process's state that a sandbox starts afresh, such as settings, stores or counters.
+
+    Creating an instance must have no side effect.
+    """
 
     @classmethod
     def get(cls) -> Self:
@@ -29,7 +32,7 @@ class State:
         return state
 
     def on_use(self, key: str) -> None:
-        """Is told that the record with this key was written or used."""
+        """Is called when the record with this key was written or used."""
 
     def save(self, explicit: bool) -> None:
         """Writes what is pending. ``explicit`` is True for ``flush()``, and False when the process is exiting."""
@@ -61,7 +64,7 @@ class SharedState(State):
 
 
 class Process:
-    """All state. ``outer`` is the process that this one stands in for."""
+    """Holds every state. In a sandbox, ``outer`` is the process that this one stands in for."""
 
     def __init__(self, outer: Process | None = None) -> None:
         self.outer = outer
@@ -81,7 +84,7 @@ _current = Process()
 
 @contextlib.contextmanager
 def new_machine() -> Iterator[None]:
-    """Gives the block, in every thread, a process that has only the shared states."""
+    """Runs the block, in every thread, with all state new except the shared states."""
     global _current
     outer, _current = _current, Process(_current)
     try:
@@ -112,7 +115,7 @@ def _save_and_wait(explicit: bool) -> None:
 
 
 def flush() -> None:
-    """Return once all that was compiled is saved and uploaded, or the remote store has failed."""
+    """Returns once all that was compiled is saved and uploaded, or the remote store has failed."""
     _save_and_wait(explicit=True)
 
 

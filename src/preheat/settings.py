@@ -134,12 +134,15 @@ def variable(name: str) -> str:
 
 
 def _under(base: Path, text: str) -> str:
-    """A URL or a key stays as it is."""
+    """Returns a path made absolute against ``base``. A URL or a key stays as it is."""
     return text if ":" in text else os.path.abspath(base / os.path.expanduser(text))
 
 
 def parse(name: str, value: object, place: str, base: Path | None = None) -> object:
-    """Check one value. A relative path is taken from ``base``, or else from the working folder."""
+    """Returns a setting's value, checked and converted. ``place`` names its source in an error.
+
+    A relative path is taken from ``base``, or else from the working folder.
+    """
     if name not in FIELDS:
         raise SettingsError(f"{place}: there is no setting {name!r}; the settings are {', '.join(FIELDS)}")
     try:
@@ -156,7 +159,7 @@ def parse(name: str, value: object, place: str, base: Path | None = None) -> obj
 
 
 def project_file() -> Path | None:
-    """The nearest pyproject.toml at or above the working folder."""
+    """Returns the nearest pyproject.toml at or above the working folder."""
     try:
         here = Path.cwd()
     except OSError:
@@ -225,7 +228,7 @@ def current() -> Settings:
 
 
 def configure(**changes: object) -> None:
-    """Change settings for this process. ``None`` gives a setting back to the environment and pyproject.toml."""
+    """Changes settings for this process. ``None`` gives a setting back to the environment and pyproject.toml."""
     choices = Choices.get()
     parsed = {
         name: None if value is None and name in FIELDS else parse(name, value, "preheat.configure()")
@@ -240,5 +243,5 @@ def configure(**changes: object) -> None:
 
 
 def as_text(value: object) -> str:
-    """A value as its environment variable would give it."""
+    """Returns a value as its environment variable would give it."""
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

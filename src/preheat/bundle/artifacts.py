@@ -36,7 +36,7 @@ def is_read_only(cache: Cache) -> bool:
 
 
 def store_for_this_process(cache: Cache) -> Store:
-    """The local store, or where that cannot be written, memory in front of it."""
+    """Returns the local store or, where that cannot be written, memory in front of it."""
     if not is_read_only(cache):
         return cache.local
     if not isinstance(cache.store, Overlay):
@@ -45,7 +45,7 @@ def store_for_this_process(cache: Cache) -> Store:
 
 
 def latest(artifacts: Iterable[tuple[str, Artifact]]) -> dict[str, tuple[str, Artifact]]:
-    """The store key and record that count for each name."""
+    """Returns the store key and record of the latest revision of each name."""
     ranked = sorted(artifacts, key=lambda pair: (pair[1].name, pair[1].revision, pair[0]))
     return {artifact.name: (key, artifact) for key, artifact in ranked if len(artifact.blobs) == 1}
 
@@ -63,7 +63,7 @@ def _note(key: str, artifact: Artifact) -> None:
 
 
 def record(kind: str, key: str, content: object) -> None:
-    """Keep ``content`` under ``key``, in place of any before it. It goes into the next bundle that is saved."""
+    """Keeps ``content`` under ``key``, in place of any before it. It goes into the next bundle that is saved."""
     chosen = registry.user_kind(kind)
     if not isinstance(key, str):
         raise KindError(f"the key of an artifact must be a string, not {type(key).__name__}")
@@ -85,7 +85,7 @@ def record(kind: str, key: str, content: object) -> None:
 
 
 def restore(kind: str) -> list[str]:
-    """Hand each stored artifact of a kind to its ``restore`` function, and return their keys.
+    """Hands each stored artifact of a kind to its ``restore`` function, and returns their keys.
 
     ``load()`` does this for what it brings. This is for what ``preheat import`` or an earlier run has left.
     """

@@ -57,7 +57,7 @@ def checksum(data: bytes) -> bytes:
 
 
 def stated_size(frame: bytes) -> int:
-    """What a frame says that it unpacks to; negative if it does not say."""
+    """Returns the size that a Zstandard frame claims to unpack to, or a negative number if it claims none."""
     try:
         return zstandard.frame_content_size(frame)
     except zstandard.ZstdError:
@@ -65,7 +65,7 @@ def stated_size(frame: bytes) -> int:
 
 
 def chunks(frame: bytes, size: int, what: str) -> Iterator[bytes]:
-    """A frame's content, of which never much more than ``size`` is unpacked, whatever the frame holds."""
+    """Yields a frame's content, and raises unless that is ``size`` bytes. It never unpacks much more than that."""
     if size < 0 or stated_size(frame) != size:
         raise BundleError(f"it was altered: {what} does not unpack to its stated size")
     try:
@@ -85,7 +85,7 @@ def _to_sign(header: bytes, index: bytes) -> bytes:
 
 
 class BundleWriter:
-    """Members must be added in the order of their keys, which makes the file a function of its content."""
+    """Writes a bundle. Members must be added in the order of their keys, so that equal content gives equal files."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
@@ -108,7 +108,7 @@ class BundleWriter:
 
 
 class Reader:
-    """Opening checks all but the members. Each of those is checked whenever it is read."""
+    """Reads a bundle. Opening checks all but the members, each of which is checked whenever it is read."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream

@@ -41,7 +41,7 @@ def _names(given: str | Iterable[str]) -> list[str]:
 
 
 def _drop_untrusted(selection: Selection, own: Collection[str] = ()) -> None:
-    """What this machine would not load, it must not pass on under its signature."""
+    """Leaves out the records that this machine would not load, so that it does not pass them on as signed."""
     if (trusted := verifier()) is not None:
         for key in [key for key in selection.records if key not in own and not trusted.trusts(selection.store, key)]:
             del selection.records[key]
@@ -54,7 +54,7 @@ def _recorded(recorder: Recorder | None) -> Iterator[Selection]:
     process.flush()
     with (recorder or recorders.recorder())._saving() as keys:
         selection.add(keys)
-        # A profile's record gives way to the one that it is merged into.
+        # A profile's record that is gone was merged into another, so it is not reported as lost.
         for key in keys.difference(selection.records):
             if store_kind(key) != PROFILES:
                 selection.left_out.setdefault(key, "it is no longer in the store")
@@ -104,7 +104,7 @@ def _write(file: File, selection: Selection, replace: bool) -> Keys:
 
 
 def save(file: File, *, recorder: Recorder | None = None, replace: bool = False) -> Keys:
-    """Write what this process has compiled, used, recorded or loaded. Returns the file's keys by kind.
+    """Writes what this process has compiled, used, recorded or loaded. Returns the file's keys by kind.
 
     An existing bundle keeps what it holds, unless ``replace`` is set.
     """
@@ -113,7 +113,7 @@ def save(file: File, *, recorder: Recorder | None = None, replace: bool = False)
 
 
 def to_bytes(*, recorder: Recorder | None = None) -> tuple[bytes, Keys]:
-    """As ``save()``, to bytes."""
+    """Returns the bundle that ``save()`` would write, as bytes, and its keys by kind."""
     with _recorded(recorder) as selection:
         stream, packed = io.BytesIO(), _packed(selection, None)
         packed.write(stream, configured_signer())
@@ -138,7 +138,10 @@ def export(
     kinds: str | Iterable[str] = (),
     replace: bool = False,
 ) -> Keys:
-    """As ``save()``, for the whole local store, or as much of it as the given jobs, targets and kinds take in."""
+    """Writes the local store to a bundle, or the part of it that the given jobs, targets and kinds select.
+
+    Otherwise it works as ``save()`` does.
+    """
     jobs, targets, kinds = _names(jobs), _names(targets), _names(kinds)
     selection = Selection(usable_cache().local)
     process.flush()

@@ -61,7 +61,7 @@ def _give_to_torch(cache: MegaCache) -> None:
 
 
 def load_all(sources: Sequence[Source], mega_cache: bool, for_this_process: bool) -> Keys:
-    """Nothing is written until every source has been checked."""
+    """Puts bundles into the store, and returns their keys by kind. Nothing is written until all are checked."""
     cache = artifacts.usable_cache()
     if not for_this_process and artifacts.is_read_only(cache):
         raise BundleError(f"cannot import: the store at {stores.folder()} is read-only")
@@ -97,7 +97,7 @@ def _note_loaded(records: dict[str, Outline]) -> None:
 
 
 def load(source: Source, *, mega_cache: bool = False) -> Keys:
-    """Put a bundle, given by its path or as bytes, into the store: all of it, or nothing. Returns its keys by kind.
+    """Puts a bundle, given by its path or as bytes, into the store: all of it, or nothing. Returns its keys by kind.
 
     Over a read-only store it is held in memory. ``mega_cache`` accepts torch's own files too, which are pickles.
     """

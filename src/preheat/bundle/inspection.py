@@ -40,7 +40,7 @@ def _problems_of(entry: Outline) -> list[str]:
 
 
 def inspect(source: Source) -> Summary:
-    """Check a bundle without running any of it, and say what it holds and whether it will run on this machine."""
+    """Checks a bundle without running any of it. Returns what it holds, and whether it will run on this machine."""
     problems = []
     with unpacker.opened(source) as stream, unpacker.refusing(source):
         if megacache.is_mega_cache(stream):

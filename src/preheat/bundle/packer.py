@@ -1,4 +1,7 @@
-"""Writes a bundle. Blobs are compressed in the store, and an earlier bundle's members in it, so both are copied."""
+"""Writes a bundle.
+
+Stored blobs and an earlier bundle's members are compressed already, so they are copied as they are.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ from preheat.store.signing import Signer, is_signature, needs_signature, signatu
 
 
 class Packing:
-    """The members of a bundle to be. A blob is read when it is written, so memory holds one at a time."""
+    """The members of a bundle that is being made. A blob is read as it is written, so memory holds one at a time."""
 
     def __init__(self, earlier: Checked | None = None) -> None:
         self.records: dict[str, Outline] = {}
@@ -52,7 +55,7 @@ class Packing:
             self._frames[key] = lambda: frame
 
     def _add_record(self, store: Store, key: str, outline: Outline) -> str:
-        """Why it cannot be added, if it cannot."""
+        """Adds a record and its blobs. Returns why it cannot, or "" if it did."""
         data = store.get(key) or b""
         if of_content(data) != digest_in(key):
             return "it was removed meanwhile"

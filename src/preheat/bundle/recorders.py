@@ -36,11 +36,11 @@ class Recorder:
         _Recorders.get().active.remove(self)
 
     def keys(self) -> Keys:
-        """The keys collected so far, by kind."""
+        """Returns the keys collected so far, by kind."""
         return grouped(_ArtifactNames.get().by_key.get(key) or (store_kind(key), key) for key in self._all())
 
     def has_new(self) -> bool:
-        """Whether it holds anything neither saved nor loaded. Profiles do not count: any call changes them."""
+        """Returns whether it holds anything neither saved nor loaded. Profiles do not count: any call changes them."""
         return not self._seen <= self._saved
 
     def clear(self) -> None:
@@ -48,7 +48,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[set[str]]:
-        """What another thread adds in the meantime stays new."""
+        """Yields the keys to save, and marks them saved afterwards. What another thread adds meanwhile stays new."""
         keys = self._all()
         yield keys
         self._saved |= keys & self._seen
@@ -72,7 +72,7 @@ def note_name(key: str, kind_and_name: tuple[str, str]) -> None:
 
 
 def recorder() -> Recorder:
-    """The recorder of the innermost ``with`` block, or else that of the whole process."""
+    """Returns the recorder of the innermost ``with`` block, or else that of the whole process."""
     return _Recorders.get().active[-1]
 
 

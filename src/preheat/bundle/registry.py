@@ -39,7 +39,7 @@ def _unchanged(content: Any) -> Any:
 def register_kind(
     name: str, *, restore: Callable[[str, bytes], object], encode: Callable[[Any], bytes] = _unchanged
 ) -> None:
-    """Add a kind of artifact.
+    """Adds a kind of artifact.
 
     ``encode(content)`` turns what is given to ``record()`` into bytes. ``restore(key, data)`` gets them back.
     """
@@ -53,7 +53,7 @@ def register_kind(
 
 
 def kinds() -> tuple[str, ...]:
-    """The names of all artifact kinds, built in and registered."""
+    """Returns the names of all artifact kinds, built in and registered."""
     return (*BUILT_IN, *UserKinds.get().by_name)
 
 

@@ -38,7 +38,7 @@ class Use(Record, frozen=True, kw_only=True):
 
 
 class Outline(Record, frozen=True, kw_only=True):
-    """A record of any kind, known or not."""
+    """The fields that bundles read from a record of any kind, known or not."""
 
     target: Target | None = None
     program: ContentDigest | None = None

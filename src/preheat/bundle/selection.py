@@ -35,7 +35,7 @@ class Selection:
         self.records.update(self._read(filter(is_record, keys)))
 
     def add(self, keys: Iterable[str]) -> None:
-        """With what belongs to them, which a direct hit does not touch: their graphs, kernels and tuning."""
+        """Adds records, and the graphs, kernels and tuning that belong to them, which a direct hit does not touch."""
         self.records.update(self._read(keys))
         blobs = {blob for outline in self.records.values() for blob in outline.blobs}
         for kind in (Graph.kind, Kernel.kind) if blobs else ():
@@ -57,7 +57,10 @@ class Selection:
         return sorted({it.job for kind in (Use.kind, PROFILES) for _, it in unchosen._of_kind(kind) if it.job})
 
     def narrow(self, targets: Collection[str], kinds: Collection[str]) -> None:
-        """Records with no target, such as profiles, suit every one."""
+        """Keeps only the records of these targets and kinds.
+
+        One with no target, such as a profile, suits every target.
+        """
         self.records = {
             key: outline
             for key, outline in self.records.items()
@@ -69,6 +72,6 @@ class Selection:
         self._add_under_programs(Quarantine.kind)
 
     def add_uses(self, jobs: Iterable[str]) -> None:
-        """So that the store that imports the bundle can export a job in its turn."""
+        """Adds the records that say which job used what, so that a store that imports the bundle can export by job."""
         for job in jobs:
             self.records.update(self._read(key for key, use in self.uses(job).items() if use.used in self.records))

@@ -29,7 +29,10 @@ class Build:
 
 @dataclass(frozen=True)
 class Summary:
-    """``runs_here``: it would be imported, and each of its frames has an entry for this machine."""
+    """What a bundle holds.
+
+    ``runs_here`` means that it can be imported, and each frame has an entry for this machine.
+    """
 
     keys: Keys
     jobs: list[str]

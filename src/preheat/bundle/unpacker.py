@@ -66,7 +66,7 @@ def opened(source: Source) -> Iterator[BinaryIO]:
 
 
 def signer_of(reader: Reader) -> str | None:
-    """The key that has signed it, trusted or not."""
+    """Returns the key that has signed the bundle, trusted or not, or None. Raises if the signature does not fit."""
     if reader.seal is None:
         return None
     key = reader.seal.public_key
@@ -103,7 +103,7 @@ def _outline(reader: Reader, key: str) -> Outline:
 
 
 def check(reader: Reader, limit: int | None = None, blobs: bool = True) -> Checked:
-    """Reads every member, the cheap tests first."""
+    """Checks every member of a bundle, the cheap tests first, and raises ``BundleError`` if one fails."""
     if limit is not None and reader.unpacked_size > limit:
         raise BundleError(f"it unpacks to {reader.unpacked_size} bytes, past the limit of {limit} that max_size sets")
     outlines = {}
@@ -122,7 +122,7 @@ def check(reader: Reader, limit: int | None = None, blobs: bool = True) -> Check
 
 
 def _put(reader: Reader, key: str, store: Store) -> bool:
-    """True if the store lacked it."""
+    """Writes one member to the store. Returns True if the store lacked it."""
     held = store.get(key)
     held_checksum = None if held is None else container.checksum(held)
     # A blob may be large, and only one copy is in memory at a time.
@@ -136,7 +136,7 @@ def _put(reader: Reader, key: str, store: Store) -> bool:
 
 @contextlib.contextmanager
 def unpacked(bundles: Sequence[Checked], store: Store) -> Iterator[None]:
-    """All of them, or nothing: if writing or the block fails, what was written is taken out again."""
+    """Writes the bundles to the store. If that or the block fails, what was added is taken out again."""
     added: list[Item] = []
     try:
         try:
@@ -150,7 +150,7 @@ def unpacked(bundles: Sequence[Checked], store: Store) -> Iterator[None]:
     except BaseException:
         for item in reversed(added):
             with contextlib.suppress(OSError, StoreError):
-                # What another process has touched since, it relies on.
+                # An object that another process has touched since is kept, because that process relies on it.
                 store.delete_unused(item) if isinstance(store, DirectoryStore) else store.delete(item.key)
         raise
     # A collection that began before the records were there may take their blobs. It spares those touched since.

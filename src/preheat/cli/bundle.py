@@ -34,7 +34,7 @@ def _contents(keys: Mapping[str, Sized]) -> str:
 
 
 def _require_usable_settings() -> None:
-    """A program would get a warning for these, and carry on. A command gets one error."""
+    """Raises if the store or the keys cannot be used. A program would only get a warning for these."""
     from preheat.bundle import exporter
     from preheat.host import stores
 

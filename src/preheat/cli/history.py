@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _chosen(events: Sequence[Event], args: argparse.Namespace) -> list[Event]:
-    """By the flags alone: a job that the environment names must not hide the others."""
+    """Returns the events that --job and --rank select. A job that the environment names does not hide the others."""
     return [event for event in events if args.job in (None, event.job) and args.rank in (None, event.rank)]
 
 
@@ -28,7 +28,7 @@ def _counted(events: Sequence[Event]) -> counters.Stats:
 
 
 def _plain(counted: counters.Stats) -> dict[str, Any]:
-    """The journal does not hold the counters of the remote store."""
+    """Returns the counters as a dict, without those of the remote store, which the journal does not hold."""
     return {name: it for name, it in dataclasses.asdict(counted).items() if not name.startswith("remote_")}
 
 

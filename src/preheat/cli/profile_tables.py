@@ -73,7 +73,7 @@ def _print_frame(name: str, frame: FrameProfile) -> None:
 
 
 def _numbered(names: Sequence[str]) -> Iterator[str]:
-    """Closures, and the parts of a function between graph breaks, share their names."""
+    """Yields the names, with a number after each that repeats, as those of closures and resumed functions do."""
     met: collections.Counter[str] = collections.Counter()
     for name in names:
         met[name] += 1

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from preheat.store.base import Store
     from preheat.store.transfer import Copied
 
-# The default timeout is for a program that has better things to do than wait.
+# These commands wait longer than a program does, since they cannot go on without the remote store.
 _PATIENT_SECONDS = 10.0
 _REMOTE_SETTINGS = (*common.STORE_SETTINGS, "remote", "timeout")
 
 
 def open_remote(patient: bool = True) -> tuple[Store, str]:
-    """The remote store, and its name without credentials."""
+    """Returns the remote store, and its name without credentials."""
     from preheat.store import address
     from preheat.store.remote import as_fault
     from preheat.store.transfer import Bounded
@@ -46,7 +46,7 @@ def open_remote(patient: bool = True) -> tuple[Store, str]:
 
 @contextlib.contextmanager
 def _progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal. In a log, a line for each tenth of a long job."""
+    """Yields a function that shows progress: a bar on a terminal, and in a log a line for each tenth of a long job."""
     if not sys.stderr.isatty():
 
         def line(done: int, total: int) -> None:

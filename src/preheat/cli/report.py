@@ -47,7 +47,7 @@ def _passes(report: Report, gate: Gate) -> bool:
 
 
 def _check_outputs(args: argparse.Namespace, outputs: list[Path]) -> None:
-    """Before the run, which may be long."""
+    """Raises if an output cannot be written. It is called before the run, which may be long."""
     for path in outputs:
         nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
         if path.is_dir() or not os.access(nearest, os.W_OK) or (nearest != path and not nearest.is_dir()):

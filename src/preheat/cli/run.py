@@ -32,8 +32,8 @@ def command_line(args: argparse.Namespace) -> list[str]:
 
 
 def environment(args: argparse.Namespace) -> dict[str, str]:
-    """Starts preheat in the program and in its Python children, with the settings that are in force here."""
-    # All of them, with paths made absolute, since the program may change its working folder.
+    """Returns the variables that start preheat in the program and its Python children, with the settings in force."""
+    # Every setting is passed on, with paths made absolute, since the program may change its working folder.
     chosen = {name: value for layer in settings.layers().values() for name, value in layer.items()}
     variables = {settings.variable(name): settings.as_text(value) for name, value in chosen.items()}
     start_up = str(Path(launch.__file__).with_name("_site"))

@@ -1,4 +1,4 @@
-"""What the warm path asks of Dynamo, or tells it. Unless the program has imported it, there is nothing to ask."""
+"""Reads and updates Dynamo's state if the program has imported Dynamo, so that the warm path need not."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def load() -> None:
 
 
 def setting(name: str) -> Any:
-    """Returns one of Dynamo's settings, or None if nobody can have changed it."""
+    """Returns one of Dynamo's settings, or None if they have not been imported and so have their defaults."""
     return getattr(imports.loaded(SETTINGS), name, None)
 
 
@@ -47,7 +47,7 @@ def stance() -> str:
 
 
 def raises_at_graph_breaks() -> bool:
-    """Says whether ``torch._dynamo.error_on_graph_break`` is in force."""
+    """Returns whether ``torch._dynamo.error_on_graph_break`` is in force."""
     return bool(getattr(imports.loaded(UTILITIES), "_error_on_graph_break", False))
 
 

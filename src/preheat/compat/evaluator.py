@@ -33,6 +33,7 @@ class Verdict(Protocol):
 
 @contextlib.contextmanager
 def frames_unwatched() -> Iterator[None]:
+    """Turns the frame callback off for the block, so that nothing in it is compiled."""
     prior = eval_frame.set_eval_frame(None)
     try:
         yield

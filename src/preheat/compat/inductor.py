@@ -13,7 +13,7 @@ from preheat.compat import evaluator
 
 def _imported(name: str) -> Any:
     with evaluator.frames_unwatched():
-        # Always by the same door: two threads that enter these packages' import cycles elsewhere get half a module.
+        # Dynamo first: two threads that enter torch's import cycles at different modules get half a module.
         importlib.import_module("torch._dynamo")
         return importlib.import_module(name)
 

@@ -1,4 +1,4 @@
-"""Whether two fake values say the same. Nothing here adds a guard: what cannot be proved equal is different."""
+"""Compares fake values. Nothing here adds a guard: what cannot be proved equal counts as different."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from preheat.fx.values import SYMBOLIC, tensors_in
 
 
 def alike(new: Any, old: Any) -> bool:
-    """The same structure, numbers, shapes, strides, dtypes and devices, wherever the tensors are stored."""
+    """Returns whether two values agree in structure, numbers, shapes, strides, dtypes and devices.
+
+    Storage may differ.
+    """
     if new is old:
         return True
     if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor):
@@ -56,7 +59,7 @@ def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _inner(tensor: torch.Tensor) -> list[Any] | None:
-    """What a wrapper holds, for vmap's tensors and subclasses such as DTensor."""
+    """Returns the tensors inside a wrapper, such as vmap's or a DTensor, or None for a plain tensor."""
     if _functorch.is_functorch_wrapped_tensor(tensor):
         return [_functorch.get_unwrapped(tensor)]
     if is_traceable_wrapper_subclass(tensor):
@@ -75,12 +78,12 @@ def _stored(value: Any) -> list[torch.Tensor]:
 
 
 def storages(value: Any) -> list[int]:
-    """Addresses, which name a storage for as long as ``value`` is kept."""
+    """Returns the addresses of a value's storages. They are valid for as long as ``value`` is kept."""
     return [each.untyped_storage()._cdata for each in _stored(value)]
 
 
 def interchangeable(new: Any, old: Any, borrowed: Container[int], owned: Container[int]) -> bool:
-    """Whether a node can keep its ``old`` value.
+    """Returns whether a node can keep its ``old`` value.
 
     Every run allocates anew, so storage that is not ``borrowed`` from an input matches any that the node ``owned``.
     """

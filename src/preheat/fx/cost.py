@@ -28,7 +28,7 @@ class Cost:
     traced_sizes: Mapping[str, int] = field(default_factory=dict, repr=False)
 
     def at(self, sizes: Mapping[Any, int]) -> Cost:
-        """The cost for given sizes. A key is a symbol, its name, or the size of a fake tensor."""
+        """Returns the cost for given sizes. A key is a symbol, its name, or the size of a fake tensor."""
         values = {str(key): value for key, value in sizes.items()}
         names = {*self.traced_sizes, *self._symbols()}
         for name, value in values.items():

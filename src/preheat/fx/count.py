@@ -34,7 +34,7 @@ Sizes = Mapping[Any, int]
 def count_flops(
     graph_module: GraphModule, example_inputs: Sequence[Any] | None = None, *, sizes: Sizes | None = None
 ) -> Count:
-    """A graph's FLOPs, as ``measure`` finds them. It warns if a heavy operator is left out."""
+    """Returns a graph's FLOPs, as ``measure`` finds them. It warns if a heavy operator is left out."""
     cost = measure(graph_module, example_inputs, sizes=sizes)
     if cost.uncounted:
         message = f"preheat: the FLOPs of {', '.join(cost.uncounted)} are uncounted; see preheat.fx.register_flops"
@@ -45,14 +45,16 @@ def count_flops(
 def count_bytes(
     graph_module: GraphModule, example_inputs: Sequence[Any] | None = None, *, sizes: Sizes | None = None
 ) -> Count:
-    """The bytes that a graph's operators read and write if none is fused, as ``measure`` finds them."""
+    """Returns the bytes that a graph's operators read and write if none is fused, as ``measure`` finds them."""
     return measure(graph_module, example_inputs, sizes=sizes).bytes
 
 
 def measure(
     graph_module: GraphModule, example_inputs: Sequence[Any] | None = None, *, sizes: Sizes | None = None
 ) -> Cost:
-    """A graph's FLOPs and bytes, in total and for each node. It changes neither the graph nor its trace's guards.
+    """Returns a graph's FLOPs and bytes, in total and for each node.
+
+    It changes neither the graph nor its trace's guards.
 
     Shapes come from the graph's metadata, or from a run on fake copies of ``example_inputs``. ``sizes`` gives values
     to symbols, as ``Cost.at`` does.
@@ -75,7 +77,10 @@ def measure(
 
 
 def _concrete(value: Any, mode: FakeTensorMode) -> Any:
-    """A back end's example inputs may be symbolic, or fake in a mode that is not ours."""
+    """Returns example inputs as fakes in ``mode`` with fixed sizes.
+
+    A back end's may be symbolic, or in another mode.
+    """
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, SYMBOLIC):
@@ -223,9 +228,9 @@ class _Walk:
 
 
 def needs_full_run(node: Node) -> bool:
-    """Whether a graph with this node has to be run from its inputs, whatever its metadata says."""
+    """Returns whether a graph with this node has to be run from its inputs, whatever its metadata says."""
     if is_gradient(node):
-        # The backward of the trace is spent.
+        # The trace has already run this backward, and autograd allows that only once.
         return True
     if is_reshaper(node):
         # Dynamo records only the last shape of the tensor.
@@ -239,7 +244,10 @@ def _is_zero(times: Any) -> bool:
 
 
 def _own_keywords(operator: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A functionalized call describes each tensor that it mutates as a view of one in a list."""
+    """Returns a functionalized call's keywords as its operator takes them.
+
+    Such a call describes each tensor that it mutates as a view of one in a list.
+    """
     from torch._higher_order_ops.auto_functionalize import get_mutable_args, read_view_information_from_args
 
     own = dict(kwargs)

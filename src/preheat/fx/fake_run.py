@@ -51,7 +51,10 @@ def _call_higher_order(operator: Any, args: Sequence[Any], kwargs: Mapping[str, 
 
 
 def rerun(node: Node, module: GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any], mode: FakeTensorMode) -> Any:
-    """As ``call``, on values that are other nodes' metadata: they must not change, and their backward is spent."""
+    """Runs a node as ``call`` does, on values that are other nodes' metadata.
+
+    Those values must not change, and their backward cannot be run a second time.
+    """
     if is_input_check(node):
         return None
     if is_gradient(node):
@@ -62,7 +65,10 @@ def rerun(node: Node, module: GraphModule, args: Sequence[Any], kwargs: Mapping[
 
 
 def _is_trained(tensor: torch.Tensor) -> bool:
-    """Autograd refuses to change such a tensor, and the graph may have been traced with autograd off."""
+    """Returns whether a tensor is a leaf that requires grad, or a view of one.
+
+    Autograd refuses to change such a tensor, but the graph may have been traced with autograd off.
+    """
     return bool(tensor.requires_grad and (tensor if tensor._base is None else tensor._base).is_leaf)
 
 
@@ -71,5 +77,5 @@ def is_gradient(node: Node) -> bool:
 
 
 def is_input_check(node: Node) -> bool:
-    """An exported module starts by asserting the sizes that it was traced for."""
+    """Returns whether a node is an exported module's check of the sizes that it was traced for."""
     return bool(node.op == "call_module" and node.target == "_guards_fn")

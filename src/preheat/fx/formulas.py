@@ -21,7 +21,7 @@ FORMULAS: dict[str, Formula] = {}
 
 
 def _counts(names: str, first: int = 0) -> Callable[[F], F]:
-    """The formula reads the arguments from position ``first`` on."""
+    """Registers a formula for these operators. It gets their arguments from position ``first`` on."""
 
     def register(formula: F) -> F:
         for name in names.split():
@@ -32,7 +32,7 @@ def _counts(names: str, first: int = 0) -> Callable[[F], F]:
 
 
 def _broadcast(a: Shape, b: Shape) -> Count:
-    """The number of elements of two shapes broadcast together."""
+    """Returns the number of elements of two shapes broadcast together."""
     return prod(y if x == 1 else x for x, y in zip_longest(reversed(a), reversed(b), fillvalue=1))
 
 
@@ -64,7 +64,10 @@ def _many_products(left: Sequence[Shape], right: Sequence[Shape]) -> Count:
 
 @_counts("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
 def _grouped_product(a: Shape, b: Shape, *_: Any) -> Count:
-    """A 2-D operand is cut into the groups, so each of its parts meets one matrix of the other."""
+    """Counts a grouped product.
+
+    A 2-D operand is cut into the groups, so each of its parts meets one matrix of the other.
+    """
     return _product(a, b) if len(a) == len(b) else _product(a[-2:], b[-2:])
 
 
@@ -90,7 +93,7 @@ def _mkl_linear(x: Shape, _packed: Shape, weight: Shape, *_: Any) -> Count:
 
 @_counts("mkldnn::_linear_pointwise")
 def _fused_linear(x: Shape, second: Shape, third: Shape | None, *_: Any) -> Count:
-    """The binary overload has its other operand before the weight. A bias is never 2-D."""
+    """Counts a fused linear. The binary overload has its other operand before the weight. A bias is never 2-D."""
     return _linear(x, third if third and len(third) == 2 else second)
 
 
@@ -180,7 +183,10 @@ def _cudnn_convolution(x: Shape, weight: Shape, *settings: Any) -> Count:
 @_counts("mkldnn::_convolution_pointwise")
 @_counts("mkldnn::_convolution_pointwise_", first=1)
 def _fused_convolution(x: Shape, *rest: Any) -> Count:
-    """The binary overload has its other operand before the weight. A bias is 1-D or absent."""
+    """Counts a fused convolution.
+
+    The binary overload has its other operand before the weight. A bias is 1-D or absent.
+    """
     return _library_convolution(x, *(rest[1:] if rest[1] and len(rest[1]) > 1 else rest))
 
 
@@ -210,7 +216,7 @@ def _other_convolution_backward(gradient: Shape, x: Shape, weight: Shape, *rest:
 
 
 def _pairs(query: Shape, key: Shape) -> Count:
-    """With grouped queries the key has fewer heads, and the query's number is the one that counts."""
+    """Returns the number of pairs of query and key. With grouped queries, the query's number of heads counts."""
     return _broadcast(query[:-2], key[:-2]) * query[-2] * key[-2]
 
 
@@ -227,12 +233,15 @@ def _attention(query: Shape, key: Shape, value: Shape, *_: Any) -> Count:
 @_counts("_scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward", first=1)
 @_counts("_scaled_dot_product_fused_attention_overrideable_backward", first=1)
 def _attention_backward(query: Shape, key: Shape, value: Shape, *_: Any) -> Count:
-    """Five products: a fused kernel computes the scores again, then the gradients of scores, query, key and value."""
+    """Counts five products: the scores again, and then the gradients of scores, query, key and value."""
     return 2 * _pairs(query, key) * (3 * query[-1] + 2 * value[-1])
 
 
 def _heads_first(formula: Formula, offsets: int) -> Formula:
-    """For kernels that take (batch, length, heads, width). With offsets, the lengths are data and not shapes."""
+    """Adapts a formula to kernels that take (batch, length, heads, width).
+
+    If the argument at ``offsets`` is given, the lengths are data and not shapes, so there is no count.
+    """
 
     def count(*args: Any) -> Count:
         return None if args[offsets] else formula(*((b, h, n, e) for b, n, h, e in args[:3]))
@@ -265,7 +274,7 @@ def _recurrent(x: Shape, weights: Sequence[Shape]) -> Count:
 
 @_counts("lstm gru rnn_tanh rnn_relu")
 def _network(x: Shape, *rest: Any) -> Count:
-    """A packed sequence is 2-D, and has its batch sizes as one more argument."""
+    """Counts a whole network. A packed sequence is 2-D, and has its batch sizes as one more argument."""
     return _recurrent(x, rest[2] if len(x) == 2 else rest[1])
 
 

@@ -1,4 +1,4 @@
-"""Calls such as ``t_()``, which change a tensor's shape in place: its later users see another value than its first."""
+"""Finds calls that change a tensor in place. After one such as ``t_()``, later users of a node see another shape."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ def _operator_name(node: Node) -> str:
 
 
 def is_in_place(node: Node) -> bool:
-    """Whether it changes its first argument. All but ``setitem`` return that very tensor."""
+    """Returns whether a node changes its first argument. All such calls but ``setitem`` return that very tensor."""
     is_named_so = _IN_PLACE.fullmatch(_operator_name(node)) and node.target not in (operator.and_, operator.or_)
     return bool(is_named_so and node.args and isinstance(node.args[0], Node))
 
 
 def is_reshaper(node: Node) -> bool:
-    """Whether it changes the shape or strides of its first argument in place."""
+    """Returns whether a node changes the shape or strides of its first argument in place."""
     return _operator_name(node) in _RESHAPERS and is_in_place(node)
 
 
 def latest(source: Node, user: Node, reshapers: Sequence[Node]) -> Node:
-    """The node whose value ``source`` has by the time that ``user`` runs."""
+    """Returns the node whose value ``source`` has by the time that ``user`` runs."""
     earlier = [each for each in reshapers if source < each < user and _origin(each) is _origin(source)]
     return earlier[-1] if earlier else source
 

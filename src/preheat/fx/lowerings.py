@@ -18,7 +18,7 @@ def is_lowering(node: Node) -> bool:
 
 
 def fused_calls(node: Node) -> list[tuple[Any, Any, Any]] | None:
-    """The operators that the node replaced, each with its fake arguments and keywords; None if they are not known.
+    """Returns the operators that a node replaced, each with fake arguments and keywords, or None if not known.
 
     The replaced nodes have lost their arguments, but the match that is bound to the target still has them.
     """
@@ -38,7 +38,7 @@ def fused_calls(node: Node) -> list[tuple[Any, Any, Any]] | None:
 
 
 def value_of(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any], is_outdated: bool) -> Any:
-    """What the lowering declares of its result, or else the metadata that it has, while that can still be right."""
+    """Returns the result that a lowering declares, or else its metadata. Raises if that is missing or outdated."""
     if (declared := inductor.declared_result(node.target, args, kwargs, MISSING)) is not MISSING:
         return declared
     if is_outdated:

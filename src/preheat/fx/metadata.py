@@ -15,7 +15,7 @@ def key_of(module: GraphModule) -> str | None:
 
 
 def belongs(node: Node, value: Any) -> bool:
-    """Tracers record nothing for an output, a subgraph, or a call that returns nothing."""
+    """Returns whether a tracer would record this value. It does not for an output, a subgraph or an empty result."""
     if any(each is MISSING for each in leaves(value)):
         return False
     if node.op == "get_attr":
@@ -36,7 +36,7 @@ def record(node: Node, value: Any, default_key: str) -> None:
 
 
 def unshared(value: Any) -> Any:
-    """A tensor like this one on new storage, in the fake mode that is in force."""
+    """Returns a tensor like this one on new storage, in the fake mode that is in force."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or hasattr(value, "__tensor_flatten__"):
         return value
     like = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)

@@ -35,7 +35,7 @@ def is_composite(operator: OpOverload) -> bool:
 
 
 def hides_axes(args: Any) -> bool:
-    """Under vmap a tensor hides an axis, which only the operators below it see."""
+    """Returns whether any tensor is wrapped, as by vmap, which hides an axis from all but the operators below it."""
     return any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors_in(args)))
 
 

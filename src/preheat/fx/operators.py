@@ -39,7 +39,7 @@ _SCATTERS = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "sca
 
 
 def name_of(operator: Any) -> str | None:
-    """``namespace::name``, for anything that stands for one operator."""
+    """Returns ``namespace::name`` for anything that stands for one operator, and None for anything else."""
     operator = getattr(operator, "_opoverload", operator)
     if isinstance(operator, OpOverload):
         return str(operator._schema.name)
@@ -80,7 +80,7 @@ def has_formula(target: Any) -> bool:
 
 
 def operator_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Count | None:
-    """The FLOPs of one call: a count, 0 for an operator that has none, or None for a heavy one that is uncounted.
+    """Returns the FLOPs of one call: 0 for an operator that has none, and None for a heavy one that is uncounted.
 
     ``operator`` is one of ``torch.ops`` or its name, such as ``"aten::addmm"``. A tensor in ``args`` may be given as
     its shape. The count includes that of any operators that this one calls.
@@ -145,13 +145,13 @@ def _shapes(value: Any) -> Any:
 
 
 def plain(count: Count) -> Count:
-    """An int if nothing symbolic is left in it."""
+    """Returns a count as an int if nothing symbolic is left in it."""
     is_number = isinstance(count, float) or getattr(count, "is_number", False)
     return int(count) if is_number else count
 
 
 def operator_bytes(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Count:
-    """Each input is read once and each output written once. A view moves nothing."""
+    """Returns the bytes that a call moves. Each input is read once, each output written once, and a view is free."""
     name = (name_of(operator) or "").partition("aten::")[2]
     is_view = isinstance(operator, OpOverload) and (operator.is_view or torch.Tag.inplace_view in operator.tags)
     if is_view or _NO_TRAFFIC.fullmatch(name):

@@ -30,7 +30,7 @@ def check_passes(passes: Any) -> tuple[Pass, ...]:
 
 
 def run_passes(graph_module: GraphModule, passes: Sequence[Pass], example_inputs: Sequence[Any]) -> GraphModule:
-    """Applies each pass in turn. One edits the module in place or returns another, and sees metadata that is right.
+    """Applies each pass in turn. A pass edits the module in place or returns another, and sees current metadata.
 
     ``example_inputs`` are used only if the graph has no metadata of its own.
     """
@@ -90,7 +90,7 @@ def _outputs(module: GraphModule) -> int:
 
 
 def _check_signature(module: GraphModule, inputs: int, outputs: int) -> None:
-    """The code that calls the graph is already written."""
+    """Raises if the number of inputs or outputs has changed. The code that calls the graph is already written."""
     now = len(module.graph.find_nodes(op="placeholder")), _outputs(module)
     if now != (inputs, outputs):
         raise GraphError(f"it had {inputs} inputs and {outputs} outputs, and now has {now[0]} and {now[1]}")
@@ -104,7 +104,7 @@ def _lint(module: GraphModule) -> None:
 
 
 def _inherit(new: GraphModule, old: GraphModule, inputs: Sequence[Any]) -> None:
-    """AOTAutograd reads where each input came from off the module and its placeholders."""
+    """Copies to a new module and its placeholders the metadata from which AOTAutograd learns each input's source."""
     new.meta = old.meta | new.meta
     for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason", "_backend_id"):
         if hasattr(old, name):
@@ -116,7 +116,7 @@ def _inherit(new: GraphModule, old: GraphModule, inputs: Sequence[Any]) -> None:
 
 
 def _lift_new_tensors(module: GraphModule) -> None:
-    """AOTAutograd accepts a tensor in Dynamo's graph only as a parameter or buffer that has a source."""
+    """Makes each tensor that a pass added a buffer with a source, since AOTAutograd accepts no other kind."""
     if (sources := getattr(module, "_param_name_to_source", None)) is None:
         return
     for node in module.graph.find_nodes(op="get_attr"):

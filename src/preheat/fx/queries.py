@@ -19,7 +19,7 @@ _BOUNDARIES = ("cond", "while_loop", "while_loop_stack_output", "invoke_subgraph
 
 
 def is_realized(node: Node) -> bool:
-    """Whether Inductor is certain to have the result of an ATen node in memory, as opposed to fusing it away.
+    """Returns whether Inductor is certain to have an ATen node's result in memory, as opposed to fusing it away.
 
     False means that it depends on Inductor's heuristics or settings. The first call imports Inductor.
     """
@@ -38,7 +38,7 @@ def is_realized(node: Node) -> bool:
 
 
 def _is_opaque(node: Node) -> bool:
-    """Whether Inductor calls the operator as it is, on real tensors."""
+    """Returns whether Inductor calls the operator as it is, on real tensors."""
     target = node.target
     if not isinstance(target, OpOverload):
         return kind_of(node) in _BOUNDARIES
@@ -46,7 +46,7 @@ def _is_opaque(node: Node) -> bool:
 
 
 def matches_module_function(node: Node, module_type: type, function: Callable[..., Any] | str) -> bool:
-    """Whether ``node`` applies ``function`` to the result of a ``module_type`` layer, and is that result's only user.
+    """Returns whether ``node`` applies ``function`` to a ``module_type`` layer's result, and is its only user.
 
     A method is given by its name or as ``torch.Tensor.name``. A subclass does not match, since it may compute
     something else.

@@ -16,7 +16,7 @@ from preheat.fx.subgraphs import graphs_in
 
 
 class Snapshot:
-    """FX replaces a node's arguments and never edits them, so identity is enough to tell that they are unchanged."""
+    """A node's call and value at one time. FX replaces arguments and never edits them, so identity shows an edit."""
 
     __slots__ = (
         *("args", "held", "inputs", "is_reshaper", "is_special", "is_switch", "kwargs", "op", "owned", "recorded"),
@@ -40,7 +40,7 @@ class Snapshot:
         self.is_special = self.is_switch or self.is_reshaper or bool(self.subgraphs) or self.held is not None
 
     def is_call_like(self, node: Node, args: Any, kwargs: Any) -> bool:
-        """Whether the node is still this call, on arguments that differ at most in where they are stored."""
+        """Returns whether the node is still this call, on arguments that differ at most in where they are stored."""
         before = map_arg((self.args, self.kwargs), self.inputs.get)
         return bool(node.target == self.target) and compare.alike((args, kwargs), before)
 

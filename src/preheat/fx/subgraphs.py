@@ -34,7 +34,7 @@ class SubgraphCall(NamedTuple):
 
 
 def kind_of(node: Node) -> str | None:
-    """The name of the higher-order operator that a node calls."""
+    """Returns the name of the higher-order operator that a node calls."""
     return str(node.target.name()) if isinstance(node.target, HigherOrderOperator) else None
 
 
@@ -43,7 +43,7 @@ def graphs_in(value: Any) -> list[GraphModule]:
 
 
 def context_of(node: Node) -> contextlib.AbstractContextManager[Any]:
-    """The modes that a node puts in force for its subgraph."""
+    """Returns the modes that a node puts in force for its subgraph."""
     context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     if kind_of(node) == "wrap_with_autocast":
         context = torch.autocast(*node.args[:4])
@@ -53,7 +53,7 @@ def context_of(node: Node) -> contextlib.AbstractContextManager[Any]:
 
 
 def calls_of(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[SubgraphCall]:
-    """``args`` are fake, and their mode must be in force."""
+    """Returns the calls that a node makes to its subgraphs. ``args`` are fake, and their mode must be in force."""
     calls = _by_convention(kind_of(node), args)
     if calls is None:
         calls = [SubgraphCall(each, None) for each in leaves([args, kwargs])]
@@ -103,7 +103,10 @@ def _rows(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _score_mod(graph: Any, query: torch.Tensor, scalars: int, buffers: Sequence[Any]) -> list[SubgraphCall]:
-    """It takes the score, four indices, in the backward the score's gradient, and then what it captured."""
+    """Returns the call of flex attention's score function.
+
+    It takes the score, four indices, in the backward the score's gradient, and then what it captured.
+    """
     own = _own_inputs(graph)[:scalars]
     own = [it.to(query.dtype) if isinstance(it, torch.Tensor) and it.is_floating_point() else it for it in own]
     return [SubgraphCall(graph, [*own, *leaves(buffers)], 0)]

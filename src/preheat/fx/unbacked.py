@@ -72,7 +72,7 @@ def _symbols(value: Any, env: Any) -> set[Any]:
 
 
 def _symbol_at(value: Any, path: Any, env: Any) -> Any:
-    """The symbol that a node's old value had at ``path``, if any."""
+    """Returns the symbol that a node's old value had at ``path``, if any."""
     try:
         size = key_get(value, path)
     except (AttributeError, IndexError, KeyError, TypeError, RuntimeError, AssertionError):
@@ -82,7 +82,7 @@ def _symbol_at(value: Any, path: Any, env: Any) -> Any:
 
 
 def _lacks_definition(node: Node, symbols: set[Any], env: Any) -> bool:
-    """Whether any of the symbols is defined neither by the node nor before it."""
+    """Returns whether any of the symbols is defined neither by the node nor before it."""
     for earlier in node.graph.nodes:
         if not symbols or earlier > node:
             break

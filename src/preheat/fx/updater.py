@@ -24,7 +24,7 @@ from preheat.fx.values import MISSING
 
 
 class FakeTensorUpdater:
-    """Make one before editing a graph, and call ``update`` afterwards, as often as you like.
+    """Keeps a graph's fake values right. Make one before editing, and call ``update`` afterwards, as often as you like.
 
     The metadata that is there at the start is trusted, and the first update fills in any that is missing.
     ``example_inputs`` take the place of what the placeholders hold.
@@ -50,7 +50,7 @@ class FakeTensorUpdater:
 
 
 class _GraphTree:
-    """A graph and all below it. A subgraph has one state, however many nodes call it."""
+    """A graph and all its subgraphs. A subgraph has one state, however many nodes call it."""
 
     def __init__(self) -> None:
         self.states: dict[GraphModule, _GraphState] = {}
@@ -75,6 +75,8 @@ class _GraphTree:
 
 
 class _GraphState:
+    """What is known of one graph's nodes, and which of them must be run again."""
+
     def __init__(self, module: GraphModule, mode: FakeTensorMode, key: str, tree: _GraphTree, is_new: bool) -> None:
         self.module, self.mode, self.tree = module, mode, tree
         self.key = metadata.key_of(module) or key
@@ -232,7 +234,7 @@ class _GraphState:
         return unbacked.run_and_bind(node, run, self.mode, (args, kwargs), old, is_same_call)
 
     def _enter_subgraphs(self, node: Node, full: bool) -> int:
-        """Updates those that a node calls, and makes the node stale if what they return has changed."""
+        """Updates the subgraphs that a node calls, and makes the node stale if what they return has changed."""
         if node.op != "call_function":
             return 0
         inputs = [self.seen[each].value for each in node._input_nodes if each in self.seen]
@@ -261,7 +263,10 @@ class _GraphState:
         return {node: value for node, value in pairs if not compare.alike(value, values.recorded(node))}
 
     def bind(self, operands: Sequence[Any]) -> int:
-        """Each gets storage of its own, because other callers pass other tensors."""
+        """Gives the placeholders new values where they differ from ``operands``, and returns how many did.
+
+        Each gets storage of its own, because other callers pass other tensors.
+        """
         differing = self.differing(operands)
         with faking(self.mode):
             for node, value in differing.items():

@@ -22,7 +22,7 @@ MISSING: Any = object()
 
 
 def recorded(node: Node) -> Any:
-    """The value in a node's metadata, or MISSING."""
+    """Returns the value in a node's metadata, or MISSING."""
     meta = node.meta
     return meta["val"] if "val" in meta else meta.get("example_value", MISSING)
 
@@ -32,7 +32,7 @@ def attribute(module: Any, path: str) -> Any:
 
 
 def known(node: Node, module: GraphModule | None) -> Any:
-    """As ``recorded``, but an attribute stands for itself."""
+    """Returns a node's value as ``recorded`` does, or the attribute itself for one that has no fake tensor."""
     value = recorded(node)
     if node.op == "get_attr" and module is not None and not isinstance(value, torch.Tensor):
         with contextlib.suppress(AttributeError):
@@ -41,7 +41,7 @@ def known(node: Node, module: GraphModule | None) -> Any:
 
 
 def fake_arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A node's arguments and keywords, with each node among them replaced by its fake value.
+    """Returns a node's arguments and keywords, with each node among them replaced by its fake value.
 
     An attribute with no fake value, such as a subgraph, is given as it is.
     """
@@ -66,7 +66,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def aliases(value: Any) -> Any:
-    """With each tensor replaced by a twin on the same storage, so that a call such as ``t_()`` changes no metadata."""
+    """Returns a value with each tensor replaced by an alias, so that a call such as ``t_()`` changes no metadata."""
 
     def twin(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(leaf):
@@ -77,7 +77,7 @@ def aliases(value: Any) -> Any:
 
 
 def module_of(graph: Any) -> GraphModule:
-    """Takes an exported program too."""
+    """Returns a graph module as it is, or that of an exported program. Raises for anything else."""
     module = graph if isinstance(graph, GraphModule) else getattr(graph, "graph_module", None)
     if not isinstance(module, GraphModule):
         raise GraphError(f"expected a torch.fx.GraphModule, not {type(graph).__name__}: trace or export it first")
@@ -85,7 +85,7 @@ def module_of(graph: Any) -> GraphModule:
 
 
 def mode_of(module: GraphModule) -> FakeTensorMode | None:
-    """The mode that a graph's fake tensors belong to."""
+    """Returns the mode that a graph's fake tensors belong to."""
     for node in module.graph.nodes:
         for tensor in tensors_in(recorded(node)):
             if (mode := maybe_get_fake_mode(tensor)) is not None:
@@ -100,7 +100,7 @@ def new_mode() -> FakeTensorMode:
 
 
 def faked(value: Any, mode: FakeTensorMode) -> Any:
-    """With its real tensors made fake."""
+    """Returns a value with its real tensors made fake."""
     if not any(not is_fake(each) for each in tensors_in(value)):
         return value
     return tree_map_only(

@@ -22,6 +22,7 @@ class _Program(SharedState):
 
 
 def torch_setting(name: str) -> Any:
+    """Returns a value of ``torch.compiler.config``, or None if torch has not been imported."""
     return getattr(sys.modules.get("torch.compiler.config"), name, None)
 
 

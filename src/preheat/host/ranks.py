@@ -1,4 +1,4 @@
-"""What a process does as one rank of a distributed job."""
+"""This process's rank in a distributed job, and its share of the job's work."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The cache that the settings call for, and the one place where its faults become warnings."""
+"""Opens the cache that the settings call for, and turns its faults into warnings."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Stores(State):
 
 
 def replace_tiers(local: Store, remote: Store | None) -> None:
-    """Puts these in place of every tier. Nothing is journalled, and leases reach no further than this process."""
+    """Puts these stores in place of the real ones. Nothing is journalled, and leases stay within this process."""
     state = Stores.get()
     state.opened, state.replacement = None, _Replacement(local, remote, ThreadLocks())
 

@@ -1,4 +1,4 @@
-"""``preheat run --require-hits``: runs a program as a child, and judges what it and its own children were served."""
+"""``preheat run --require-hits``: runs a program as a child, and fails if any of its processes has a miss."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _MAX_DESCRIBED = 10
 
 
 def _judge(events: Sequence[journal.Event | None], program_failed: bool) -> tuple[bool, str]:
+    """Returns whether the run passes, and the message to print."""
     hits = sum(event is not None and event.outcome == Outcome.DIRECT_HIT for event in events)
     misses = [
         journal.describe(event) if event else "a report was cut short" for event in events if not event or event.reason

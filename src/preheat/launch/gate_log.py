@@ -1,4 +1,4 @@
-"""How the processes under ``preheat run --require-hits`` tell it what happened: events, appended to its file."""
+"""The log of events that the processes under ``preheat run --require-hits`` write, and that the command reads."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from preheat.profile.storage import ProfileStore
 
 
 def exchange(group: Any = None) -> Profile:
-    """Merge the profiles of all ranks over a process group, and steer by the result. Every rank must call it."""
+    """Merges the profiles of all ranks over a process group, and steers by the result. Every rank must call it."""
     distributed = ranks.distributed_module()
     if distributed is None:
         raise PreheatError("preheat.profile.exchange() needs a process group: call init_process_group() first")

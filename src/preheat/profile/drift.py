@@ -14,6 +14,8 @@ from preheat.profile.planner import pattern_of, variants_of
 
 @dataclass(frozen=True)
 class Drift:
+    """How one frame's calls differ between two profiles."""
+
     frame: str
     # The share of calls that would have to change size, by a power of two or so, to make the two alike.
     distance: float

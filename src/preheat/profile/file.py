@@ -156,7 +156,7 @@ def _frame(stored: _StoredFrame, place: str) -> FrameProfile:
 
 
 def _laid_out(value: Any, indent: str = "") -> str:
-    """JSON with each input and each signature on a line of its own."""
+    """Returns jSON with each input and each signature on a line of its own."""
     inner = indent + "  "
     if isinstance(value, dict) and value and not {"size", "value", "calls", "changes"} & value.keys():
         lines = [f"{inner}{json.dumps(key)}: {_laid_out(item, inner)}" for key, item in value.items()]
@@ -193,7 +193,7 @@ def decode(data: bytes) -> Profile:
 
 
 def read(file: str | os.PathLike[str]) -> Profile:
-    """The profile in a JSON file. Raises ProfileError, naming the place, if it is not one."""
+    """Returns the profile in a JSON file. Raises ProfileError, naming the place, if it is not one."""
     try:
         with open(file, "rb") as stream:
             data = stream.read(MAX_BYTES + 1)

@@ -53,12 +53,12 @@ def numbers(signature: Signature) -> dict[Axis, float]:
 
 
 def layout(signature: Signature) -> tuple[tuple[str, int | str], ...]:
-    """Which inputs there are, with the rank or type of each."""
+    """Returns which inputs there are, with the rank or type of each."""
     return tuple((name, len(it.sizes) if isinstance(it, Shape) else type(it).__name__) for name, it in signature)
 
 
 def work(signature: Signature) -> int:
-    """Stands for the time that a call takes."""
+    """Returns the number of elements in a call's tensors, plus one. It stands for the time that the call takes."""
     return 1 + sum(math.prod(value.sizes) for _, value in signature if isinstance(value, Shape))
 
 
@@ -80,7 +80,7 @@ def marginals(histogram: Histogram) -> dict[Axis, collections.Counter[float]]:
 
 
 def extremes(signatures: Iterable[Signature]) -> list[Signature]:
-    """Signatures that between them hold the least and the greatest value of every axis."""
+    """Returns signatures that between them hold the least and the greatest value of every axis."""
     least: dict[Axis, tuple[float, Signature]] = {}
     most: dict[Axis, tuple[float, Signature]] = {}
     for signature in signatures:
@@ -104,7 +104,7 @@ def _coarse(signature: Signature, scale: Callable[[int], int]) -> Hashable:
 
 
 def bucket(signature: Signature) -> Hashable:
-    """Equal for signatures whose sizes lie between the same powers of two."""
+    """Returns a key that is equal for signatures whose sizes lie between the same powers of two."""
     return _coarse(signature, int.bit_length)
 
 
@@ -113,9 +113,10 @@ def _zero_one_many(signature: Signature) -> Hashable:
 
 
 def bounded(histogram: Histogram, limit: int = MAX_ROWS) -> tuple[Histogram, int]:
-    """At most ``limit`` rows, and the number of calls that found no place in them.
+    """Returns at most ``limit`` rows, and the number of calls that found no place in them.
 
-    The most frequent and the extreme signatures stay as they are. Each of the rest joins the most frequent like it.
+    The most frequent and the extreme signatures stay as they are. Each other one is added to the most frequent row with
+    similar sizes.
     """
     if len(histogram) <= limit:
         return histogram, 0

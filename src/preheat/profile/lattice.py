@@ -7,7 +7,7 @@ dimension's stride times its size, is the atom "S<d>". That is what keeps a layo
     [2, 4] with strides [4, 1]  is  size [2, 4]    stride ["S1", 1]
     their join                  is  size [2, "?"]  stride ["S1", 1]   which is still contiguous
 
-A tensor is no one number and a number has no one size, so each has the other's parts at the top.
+A tensor's scalar is always dynamic, and so are a number's size and stride.
 """
 
 from __future__ import annotations
@@ -108,14 +108,14 @@ class Change(NamedTuple):
 
 
 def changes(source: str, before: Seen, now: Seen) -> Iterator[Change]:
-    """Where ``now`` goes beyond ``before``."""
+    """Yields each way in which ``now`` goes beyond ``before``."""
     if before.rank != now.rank:
         if before.rank is not None or before.scalar != DYNAMIC:
             yield Change(source, "rank", *("a number" if it.rank is None else str(it.rank) for it in (before, now)))
         return
     found = [("scalar", before.scalar, now.scalar)]
     for part, old, new in (("size", before.size, now.size), ("stride", before.stride, now.stride)):
-        # Strides follow sizes, so they are news only where no size is.
+        # Strides follow sizes, so they are compared only if no size has changed.
         if isinstance(old, tuple) and isinstance(new, tuple) and all(join_atoms(a, b) == a for _, a, b in found):
             found += [(f"{part}({dim})", a, b) for dim, (a, b) in enumerate(zip(old, new, strict=False))]
     yield from (Change(source, what, str(a), str(b)) for what, a, b in found if a is not None and join_atoms(a, b) != a)

@@ -151,7 +151,7 @@ def stored(refresh: bool = False) -> Profile:
 
 
 def current() -> Profile:
-    """This job's profile: what the store holds, and what this process has recorded since."""
+    """Returns this job's profile: what the store holds, and what this process has recorded since."""
     return replace(merge(stored(refresh=True), LiveProfile.get().recorded()), job=jobs.name(), tag=jobs.tag())
 
 

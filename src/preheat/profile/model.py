@@ -15,7 +15,7 @@ from preheat.profile import histogram
 from preheat.profile.histogram import Histogram
 from preheat.profile.lattice import Change, Seen
 
-# Of each, a frame keeps the latest.
+# A frame keeps only its latest runs and recompiles.
 MAX_RUNS = 256
 MAX_RECOMPILES = 32
 # The keys of a dict may differ in every call.
@@ -26,14 +26,14 @@ K = TypeVar("K")
 
 
 class FrameId(NamedTuple):
-    """Nothing in it depends on a file's path, or on a line's number."""
+    """Identifies a frame in a profile. Nothing in it depends on a file's path or a line's number."""
 
     name: str
     # Tells apart what shares a name: what a decorator wraps, the class that owns it, what a closure holds.
     variant: str = ""
     # Digest of the function's code.
     code: str = ""
-    # For the rest of a function after a graph break: which rest.
+    # For a function resumed after a graph break: a digest of the part that is resumed.
     part: str = ""
 
 
@@ -100,7 +100,7 @@ class FrameProfile:
         return max((run.time for run in self.runs.values()), default=0.0)
 
     def fitted_to(self, inputs: Mapping[str, Seen]) -> FrameProfile:
-        """What still fits a function that now has these inputs."""
+        """Returns the part of this profile that still fits a function that now has these inputs."""
         kept = {
             source: seen
             for source, seen in self.inputs.items()
@@ -133,7 +133,7 @@ class Profile:
         return sum(frame.calls for frame in self.frames.values())
 
     def find(self, identity: FrameId, inputs: Mapping[str, Seen]) -> Found:
-        """A frame's profile, with whatever fits from before its function was edited."""
+        """Returns a frame's profile, with whatever fits from before its function was edited."""
         versions: dict[str, list[tuple[FrameProfile, int]]] = {}
         for other, frame in sorted(self.frames.items(), key=lambda item: (item[1].time, item[0])):
             if other[:2] == identity[:2] and other.code != identity.code:
@@ -145,7 +145,7 @@ class Profile:
         return Found(frame, (len(earlier[-1][0].inputs), earlier[-1][1]) if earlier and exact is None else None)
 
     def latest(self) -> dict[FrameId, FrameProfile]:
-        """The version of each function that ran last, with whatever fits from the earlier ones."""
+        """Returns the version of each function that ran last, with whatever fits from the earlier ones."""
         by_age = sorted(self.frames, key=lambda it: (self.frames[it].time, it))
         code = {identity[:2]: identity.code for identity in by_age}
         return {it: self.find(it, self.frames[it].inputs).frame for it in sorted(by_age) if it.code == code[it[:2]]}
@@ -166,7 +166,10 @@ def seen_in(signatures: Iterable[histogram.Signature]) -> dict[str, Seen]:
 
 
 def merge(*profiles: Profile) -> Profile:
-    """One profile with all that these hold. The order does not matter, and a run that is in several counts once."""
+    """Returns one profile with all that these hold.
+
+    The order does not matter, and a run that is in several counts once.
+    """
     frames: dict[FrameId, FrameProfile] = {}
     for profile in profiles:
         frames = joined(frames, profile.frames)

@@ -20,6 +20,7 @@ def axis_name(axis: Axis) -> str:
 
 
 def _obstacle(source: str, frame: FrameProfile) -> str:
+    """Returns why torch's list of dynamic sources cannot name an input, or "" if it can."""
     seen = frame.inputs[source]
     if isinstance(seen.size, tuple) and DYNAMIC not in seen.size:
         return "only its strides vary, and the list is of sizes"
@@ -42,7 +43,7 @@ def _entries(source: str, frame: FrameProfile) -> Iterator[str]:
 
 
 def dynamic_sources(profile: Profile) -> tuple[str, dict[str, str]]:
-    """A value for TORCH_COMPILE_DYNAMIC_SOURCES, and why each varying source that it lacks could not be matched."""
+    """Returns a value for TORCH_COMPILE_DYNAMIC_SOURCES, and why it lacks each varying source that it does."""
     entries: list[str] = []
     unmatched = {}
     for frame in profile.latest().values():

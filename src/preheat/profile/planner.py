@@ -56,7 +56,7 @@ class Variant:
         return typical(self.rows)
 
     def edges(self) -> list[Signature]:
-        """The signatures most likely to fall outside the guards of a graph compiled for the typical one."""
+        """Returns the signatures most likely to fall outside the guards of a graph compiled for the typical one."""
         ranked = sorted(self.rows, key=histogram.work)
         found = [ranked[0], ranked[-1], *histogram.extremes(ranked)]
         ranges = {axis: (min(it), max(it)) for axis, it in histogram.marginals(self.rows).items()}
@@ -69,7 +69,7 @@ class Variant:
 
 
 def typical(rows: Histogram) -> Signature:
-    """The signature to tune for: half of all the work is in calls no larger."""
+    """Returns the signature to tune for: the median, when each signature is weighted by its total work."""
     ranked = sorted(rows, key=histogram.work)
     sums = list(itertools.accumulate(histogram.work(it) * rows[it].calls for it in ranked))
     return next(it for it, done in zip(ranked, sums, strict=True) if 2 * done >= sums[-1])
@@ -98,7 +98,7 @@ def pattern_of(signature: Signature, inputs: Mapping[str, Seen]) -> Pattern:
 
 
 def moving_together(rows: Histogram) -> list[list[Axis]]:
-    """The axes that vary, in groups that are equal in every call."""
+    """Returns the axes that vary, in groups that are equal in every call."""
     table = [histogram.numbers(signature) for signature in rows]
     groups: dict[tuple[float | None, ...], list[Axis]] = {}
     for axis in dict.fromkeys(axis for numbers in table for axis in numbers):
@@ -109,7 +109,10 @@ def moving_together(rows: Histogram) -> list[list[Axis]]:
 
 
 def _unseen_mixes(rows: Histogram) -> Iterator[Signature]:
-    """If batches of 1 and lengths of 1 both occur, so will a batch of 1 with a length of 1."""
+    """Yields signatures that mix sizes of 1 with larger ones in ways that are likely, if not yet seen.
+
+    If batches of 1 and lengths of 1 both occur, so will a batch of 1 with a length of 1.
+    """
     spread, calls = histogram.marginals(rows), sum(count.calls for count in rows.values())
     groups = [
         it for it in moving_together(rows) if it[0][1] is not None and spread[it[0]][1] and max(spread[it[0]]) > 1
@@ -126,7 +129,7 @@ def _unseen_mixes(rows: Histogram) -> Iterator[Signature]:
 
 
 def variants_of(name: str, frame: FrameProfile, budget: int = STATIC_BUDGET) -> list[Variant]:
-    """The general variants, the busiest first, and then up to ``budget`` static ones."""
+    """Returns the general variants, the busiest first, and then up to ``budget`` static ones."""
     classes: dict[Pattern, dict[Signature, Count]] = {}
     layouts: dict[object, dict[Signature, Count]] = {}
     for signature, count in frame.rows.items():
@@ -151,10 +154,13 @@ def variants_of(name: str, frame: FrameProfile, budget: int = STATIC_BUDGET) -> 
 
 
 def recompile_limit_for(variants: Iterable[Variant]) -> int:
-    """The recompile limit that a plan needs. A static variant is loaded twice: to be timed, and to serve."""
+    """Returns the recompile limit that a plan needs. A static variant is loaded twice: to be timed, and to serve."""
     return _SPARE_VARIANTS + sum(1 + variant.static for variant in variants)
 
 
 def plan(profile: Profile, budget: int = STATIC_BUDGET) -> list[Variant]:
-    """The variants that a profile calls for. Each has ``frame``, ``inputs``, ``static``, ``calls`` and ``share``."""
+    """Returns the variants that a profile calls for.
+
+    Each has ``frame``, ``inputs``, ``static``, ``calls`` and ``share``.
+    """
     return [it for identity, frame in profile.latest().items() for it in variants_of(identity.name, frame, budget)]

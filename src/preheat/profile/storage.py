@@ -32,7 +32,7 @@ class ProfileRecord(Record, frozen=True, kw_only=True):
 
 
 class Trial(Record, frozen=True, kw_only=True):
-    """A static variant was timed against the general one and was no faster, so it need not be built again."""
+    """Says that a static variant was timed and was no faster than the general one, so it need not be built again."""
 
     kind = "trials"
     speed_up: float
@@ -48,7 +48,7 @@ def _opened(record: ProfileRecord) -> Profile:
 
 
 class ProfileStore:
-    """The profile of one job and tag. What could not be read is passed over, and noted in ``faults``."""
+    """Reads and writes the profile of one job and tag. What cannot be read is passed over, and noted in ``faults``."""
 
     def __init__(self, cache: Cache, job: str, tag: str) -> None:
         self.cache = cache
@@ -85,7 +85,10 @@ class ProfileStore:
         return self.cache.publish(self.lookup, record, {}, share=share)
 
     def compact(self, share: bool) -> None:
-        """Safe beside other writers: the merged record is there before any goes, and a run counts once."""
+        """Merges the records into one if there are many.
+
+        This is safe beside other writers: the merged record is stored before any is removed, and a run counts once.
+        """
         if len(self.cache.store.list(f"{ProfileRecord.kind}/{self.lookup}")) > _MOST_RECORDS:
             parts = self._readable(self._records(fetch=False))
             whole = self.add(merge(*parts.values()), share=share)

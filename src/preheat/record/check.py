@@ -27,9 +27,12 @@ def _copy(value: Any) -> Any:
 
 
 def _observe(call: Callable[..., Any], inputs: Sequence[Any], order: Sequence[int]) -> dict[str, Any]:
-    """All that a graph does to copies of ``inputs``. The random state is left as it was."""
+    """Runs a graph on copies of ``inputs``, and returns its outputs, changed inputs and gradients by name.
+
+    The random state is left as it was.
+    """
     leaves = [_copy(each) for each in inputs]
-    # A leaf cannot be changed in place, and the real input may be no leaf.
+    # A leaf cannot be changed in place, so an input that is not a leaf gets a copy that is not one either.
     copies = [
         it.clone() if torch.is_tensor(it) and not real.is_leaf else it for it, real in zip(leaves, inputs, strict=True)
     ]
@@ -62,7 +65,7 @@ def _disagreement(stored: dict[str, Any], fresh: dict[str, Any]) -> str:
 def comparing(
     built: BuiltGraph, stored: Callable[..., Any], stored_inputs: Sequence[str], report: Callable[[str], None]
 ) -> Callable[..., Any]:
-    """The fresh graph, which on its first call also tells ``report`` how the stored one disagrees, if it does."""
+    """Returns the fresh graph, made to tell ``report`` at its first call how the stored one disagrees, if it does."""
     fresh_names, stored_names = (
         [_NUMBERED.sub("", it) for it in names] for names in (input_names(built.sources), stored_inputs)
     )

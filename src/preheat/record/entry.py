@@ -52,7 +52,7 @@ def _translator(query: Query, attempt: Attempt) -> Translator:
 
 
 def _in_order(guards: Sequence[Any]) -> list[Any]:
-    """Guards on Dynamo's own globals come last: those are found again through the paths of the others."""
+    """Returns the guards with those on Dynamo's own globals last, since these are found through the others' paths."""
     return sorted(
         guards,
         key=lambda guard: (guard.name.startswith("G['_") and "__import_" not in guard.name, Guard.sort_key(guard)),
@@ -76,7 +76,7 @@ def _holds(value: Any, code: types.CodeType, depth: int = 0) -> bool:
 
 
 def _is_fixed_code(code: types.CodeType) -> bool:
-    """True for code of torch and Python themselves, which the target identifies."""
+    """Returns true for code of torch and Python themselves, which the target identifies."""
     folders = (torch.__path__[0], types.__file__.removesuffix("types.py"), "<frozen ")
     return code.co_filename.startswith(folders) and (
         "site-packages" not in code.co_filename or code.co_filename.startswith(folders[0])
@@ -84,7 +84,7 @@ def _is_fixed_code(code: types.CodeType) -> bool:
 
 
 def _cover(guards: Translator, query: Query, traced: Sequence[types.CodeType]) -> None:
-    """Adds the code of abandoned attempts. It cannot make an entry wrong, but an edit may remove a graph break."""
+    """Adds facts on the code of abandoned attempts. It cannot make an entry wrong, but an edit may remove a break."""
     own = (query.frame.f_code, original_of(query.frame.f_code))
     covered = {id(each) for code in (*own, *guards.fingerprints.covered) for each in nested_code(code)}
     for code in {id(code): code for code in traced if id(code) not in covered and not _is_fixed_code(code)}.values():
@@ -139,6 +139,7 @@ def _dynamic_dims(body: Body) -> int:
 
 
 def _prove(body: Body, query: Query) -> None:
+    """Raises ``NotReplayable`` unless the entry's guards hold for the frame that it was made from."""
     fingerprints = Fingerprinter()
     if bind.bind(body, query.frame, fingerprints) is None:
         found = explain.differences(
@@ -148,7 +149,7 @@ def _prove(body: Body, query: Query) -> None:
 
 
 def _without_secrets(found: Break, guards: Translator) -> Break:
-    """Dynamo's explanations quote values."""
+    """Returns a graph break, without its texts if they quote the value of an environment variable."""
     packed = records.pack(found)
     if any(len(secret) >= _SHORTEST_SECRET and secret in packed for secret in guards.secrets()):
         return msgspec.structs.replace(found, reason="Graph break", detail="", hint="")
@@ -215,7 +216,10 @@ def for_compiled(
 
 
 def for_abandoned(query: Query, trace: Trace, action: Action) -> NewEntry:
-    """Dynamo traced the frame and gave up. Skipping is always right, so the guards only say when to try again."""
+    """Returns the entry of a frame that Dynamo traced and gave up on.
+
+    Skipping is always right, so its guards only say when to try again.
+    """
     attempt = max(trace.attempts.values(), key=lambda each: len(each.guards))
     guards = _translator(query, attempt)
     for guard in _in_order(attempt.guards):
@@ -228,7 +232,7 @@ def for_abandoned(query: Query, trace: Trace, action: Action) -> NewEntry:
 
 
 def for_untraced(query: Query) -> Entry:
-    """Dynamo never traces this code, whatever it is called with."""
+    """Returns the entry of code that Dynamo never traces, whatever it is called with."""
     name = frames.identify(query.frame).name
     target = kernels.current_target([])
     return Entry(name=name, action=Action.SKIP, code=query.code, target=target, created=0, recorder=records.RECORDER)

@@ -9,7 +9,10 @@ import torch
 
 
 def for_stock_compile(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The same arguments with the passes made part of the back end: they may change what a program computes."""
+    """Returns the arguments for torch's own compile, with the passes made part of the back end.
+
+    They cannot be dropped, since they may change what a program computes.
+    """
     rest = dict(arguments)
     passes = rest.pop("passes", None)
     if not passes:

@@ -32,7 +32,7 @@ from preheat.replay.lookup import Candidate, Query
 
 @dataclasses.dataclass
 class _TunedAsStored(Steering):
-    """A graph's record keeps only the product of the sizes that it was tuned for. This finds sizes that give it."""
+    """Steering that tunes for sizes with a given product, which is all that a graph's record keeps of them."""
 
     tuned_for: int = 0
 
@@ -73,7 +73,10 @@ def tuned_as(stored: Candidate, profiled: Steering) -> Steering:
 
 
 def _symbols_shared_as_in(guards: Guards) -> contextlib.AbstractContextManager[None]:
-    """With ``dynamic=True``, equal sizes share a symbol. This keeps those apart that are equal only in this call."""
+    """Returns a context in which sizes share a symbol only if they do in the stored guards.
+
+    With ``dynamic=True``, sizes that happen to be equal in this call would otherwise share one.
+    """
     named = [(check.test, [expression(guards.paths, path) for path in check.paths]) for check in guards.shapes]
     leaders = {name: name for _, names in named for name in names}
     leaders |= {names[0]: names[1] for test, names in named if test == "{0} == {1}"}
@@ -107,7 +110,7 @@ def _sizes_forgotten(frame: Frame) -> Iterator[None]:
 
 
 def _building_for(label: str) -> contextlib.AbstractContextManager[None]:
-    """Sets the target. A machine that serves leaves it unset, whatever its entries were built for."""
+    """Returns a context with the target set to ``label``. A machine that only serves usually has none set."""
     # An entry with no kernel fits any CPU. Should the trace build one after all, it has to run here.
     runs_here = label in target.LEVELS and target.LEVELS[label] <= target.cpu_features()
     return settings.overridden(target=label) if runs_here else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Brings Dynamo's rewritten bytecode back to life, with the globals that it refers to."""
+"""Loads Dynamo's rewritten bytecode from an entry, with the globals that it refers to."""
 
 from __future__ import annotations
 

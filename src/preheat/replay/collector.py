@@ -25,7 +25,10 @@ class _Pause(SharedState):
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Of pauses that overlap, the first to begin ends it for all. So many threads cannot keep the collector off."""
+    """Turns the garbage collector off for the block.
+
+    Where pauses overlap, the first to begin ends it for all, so that many threads cannot keep the collector off.
+    """
     if not gc.isenabled():
         yield
         return
@@ -35,7 +38,7 @@ def paused() -> Iterator[None]:
     try:
         yield
     finally:
-        # Left to itself, the collector might take this as its moment for the older generations too.
+        # Collect the youngest objects now. Otherwise the next automatic collection might be a full one.
         gc.collect(0)
         gc.enable()
         pause.is_on = False

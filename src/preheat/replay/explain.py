@@ -30,7 +30,7 @@ class Difference(NamedTuple):
 
 
 def place(code: types.CodeType) -> str:
-    """File and line, without the folders that belong to this machine."""
+    """Returns the code's file and line, without the folders that belong to this machine."""
     file = wording.short_path(code.co_filename)
     return f"{os.path.basename(file) if os.path.isabs(file) else file}:{code.co_firstlineno}"
 
@@ -207,7 +207,7 @@ class _Explainer:
         is_explained = False
         last = ((self.statement, guards.import_statements), (self.identity, guards.sharing))
         for step, items in (*steps, (self.check, guards.checks), *last):
-            # These follow from almost any other difference, and are no news then.
+            # These follow from almost any other difference, so they are shown only if there is no other.
             if is_explained and (items is guards.sharing or items is guards.import_statements):
                 return
             for index in range(0 if sizes_differ and items is guards.shapes else len(items)):

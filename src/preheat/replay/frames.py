@@ -43,7 +43,7 @@ def _wrapped_names(function: Any, depth: int = 0) -> Iterator[str]:
 
 
 def owner_of(frame: Frame) -> str:
-    """The class of the module whose method this is, if it is one."""
+    """Returns the class name of the module whose method the frame is, or "" if it is none."""
     names = frame.f_code.co_varnames
     first = frame.f_locals.get(names[0]) if names else None
     first = first[0] if type(first) is tuple and first else first
@@ -51,7 +51,10 @@ def owner_of(frame: Frame) -> str:
 
 
 def identify(frame: Frame) -> Identity:
-    """One decorator's wrapper is the top frame of many models, so what it wraps and who owns it are in the key."""
+    """Returns a frame's name, and the key of its entries.
+
+    One decorator's wrapper is the top frame of many models, so what it wraps and who owns it are in the key.
+    """
     code, local = frame.f_code, frame.f_locals
     module = module_name(frame.f_globals.get("__name__"))
     name = f"{module}.{code_name(code)}"
@@ -72,6 +75,7 @@ def identify(frame: Frame) -> Identity:
 
 
 def shown(name: str) -> str:
+    """Returns a name with the script's name in the place of ``__main__``."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     if script and name.startswith("__main__."):
         return os.path.splitext(os.path.basename(str(script)))[0] + name.removeprefix("__main__")
@@ -79,7 +83,7 @@ def shown(name: str) -> str:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """What a value holds in plain containers."""
+    """Yields what a value holds in lists, dicts and tuples, at any depth."""
     waiting, seen = [value], set()
     while waiting:
         value = waiting.pop()
@@ -91,7 +95,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def may_use_tensors(frame: Frame) -> bool:
-    """False for a frame with no sign of tensors, which Dynamo would leave alone without tracing it."""
+    """Returns false for a frame with no sign of tensors, which Dynamo would leave alone without tracing it."""
     numpy = sys.modules.get("numpy")
     arrays = (numpy.ndarray, numpy.generic) if numpy else ()
     for value in map(frame.f_globals.get, frame.f_code.co_names):
@@ -107,7 +111,7 @@ def may_use_tensors(frame: Frame) -> bool:
 
 
 def call_signature(frame: Frame) -> tuple[Any, ...]:
-    """Tells one variant's calls from another's well enough to report each miss once."""
+    """Returns a key for this kind of call, which is exact enough to report each miss only once."""
     with torch._C.DisableTorchFunction():
         inputs = [
             (each.dtype, None if each.is_nested else each.shape) if issubclass(type(each), torch.Tensor) else type(each)

@@ -165,7 +165,10 @@ class Candidates:
         return sorted(self.all, key=lambda it: (_rank(it), model_sketch.distance(it.entry.sketch, query.sketch)))
 
     def matches(self, query: Query) -> Iterator[Match]:
-        """Yields the entries that fit. One of an older recorder only says that a trace is worth making."""
+        """Yields the entries that fit.
+
+        A match with an older recorder's entry means only that a trace is worth making.
+        """
         is_comparable = True
         for candidate in self._likeliest_first(query):
             if not (is_comparable or candidate.is_older):
@@ -227,7 +230,7 @@ def _unknown_sizes(body: Body) -> int:
 
 
 def _distance(found: list[Difference]) -> tuple[int, int]:
-    """Any number of changed sizes is nearer than one change of another kind."""
+    """Returns a sort key for how far an entry is. Any number of changed sizes is nearer than one other change."""
     return sum(it.reason is not Reason.SHAPE for it in found), len(found)
 
 

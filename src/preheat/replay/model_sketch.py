@@ -25,7 +25,10 @@ def _model_of(frame: Frame) -> Any:
 
 
 def sketch(frame: Frame) -> list[str]:
-    """Digests of the model's layers, numbers and strings: apart, since strings such as paths vary between machines."""
+    """Returns a digest each of the model's layers, numbers and strings.
+
+    They are kept apart, since strings such as paths vary between machines.
+    """
     layers: list[object] = []
     numbers: list[object] = []
     strings: list[object] = []

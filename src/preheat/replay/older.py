@@ -43,7 +43,7 @@ def options(stored: State, live: Callable[[], State], parts: Callable[[], Mappin
 
 
 def ambient(stored: State, live: Callable[[], State], parts: Callable[[], Mapping[str, Parts]]) -> State:
-    """Returns the live state as ``options`` does, less the names that the entry's recorder may not have known."""
+    """Returns the live state as ``options`` does, without the names that the entry's recorder may not have known."""
     now = options(stored, live, parts)
     return {name: value for name, value in now.items() if name in stored or _ALWAYS_NOTED.match(name)}
 

@@ -1,4 +1,4 @@
-"""What a report is told as the program runs, and what it needs to know of graphs that were made before it began."""
+"""The events that a report listens to, and what it needs to know of graphs that were made before it began."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ class ReplayedGuards:
         return set()
 
     def populate_diff_guard_manager(self) -> None:
-        """Dynamo's shortcut that checks only the guards that differ. Ours always checks them all."""
+        """Does nothing. Dynamo calls it to check only the guards that differ, but ours are always all checked."""
 
 
 def run(code: types.CodeType, guards: ReplayedGuards, name: str) -> Verdict:

@@ -33,13 +33,13 @@ def _line_of(place: Place | None) -> Line:
 
 
 def _located(found: Break, file: str) -> int:
-    """The line that a break is at now."""
+    """Returns the line that a break is at now, since lines above it may have been added or removed."""
     lines = sorted(range(1, len(linecache.getlines(file)) + 1), key=lambda line: abs(line - found.line))
     return next((line for line in lines if line_checksum(file, line) == found.checksum), found.line)
 
 
 def _earlier_breaks() -> dict[tuple[str, int], str]:
-    """Dynamo's own list, which has the breaks of what plain torch.compile traced before anyone took notes."""
+    """Returns Dynamo's own reasons by file and line. They cover what was traced before preheat took notes."""
     listed = dynamo_if_loaded.graph_breaks()
     return {(it.user_stack[0].filename, it.user_stack[0].lineno): it.reason for it in listed if it.user_stack}
 
@@ -54,7 +54,7 @@ class Causes:
         self._lines: dict[tuple[Break, str], int] = {}
 
     def _placed(self, place: Place) -> list[tuple[Break, int]]:
-        """The breaks in a place's function, the latest first, each with its line."""
+        """Returns the breaks in a place's function, the latest first, each with its line."""
         noted = self._breaks.get((place.module, _function(place).rpartition(".")[2]), [])
         for found in noted:
             if (found, place.file) not in self._lines:
@@ -62,6 +62,7 @@ class Causes:
         return [(found, self._lines[found, place.file]) for found in reversed(noted)]
 
     def _as_it_is_now(self, place: Place) -> Place:
+        """Returns a place in stored code with the line number that it has in the file now."""
         lines = [line for found, line in self._placed(place) if found.offset == place.offset]
         line = min(lines, key=lambda line: abs(line - place.line), default=place.line)
         return place._replace(line=line, offset=None)
@@ -78,7 +79,7 @@ class Causes:
         return None
 
     def explain(self, site: Site) -> dict[str, Any]:
-        """The fields of a row that say where and why."""
+        """Returns the fields of a row that say where and why."""
         chain = tuple(map(self._as_it_is_now, site.chain))
         own = self._as_it_is_now(site.own) if site.own else chain[-1] if chain else None
         return msgspec.structs.asdict(_line_of(own)) | self._why(site._replace(own=own, chain=chain))

@@ -51,6 +51,8 @@ class Totals:
 
 @dataclass(slots=True)
 class MarkedCall:
+    """One call of a graph, which is a marked range in the profiler's events."""
+
     graph: Totals
     flops: int | None
     bytes: int | None
@@ -64,7 +66,7 @@ class MarkedCall:
 
 @functools.lru_cache(maxsize=4096)
 def _evaluate(formula: str, names: tuple[str, ...], sizes: tuple[Any, ...]) -> int | None:
-    """A formula comes from an entry, which is trusted as code is."""
+    """Returns a formula's value for these sizes, or None. Formulas come from entries, which are trusted as code."""
     try:
         return int(eval(formula, {"math": math, "torch": torch}, dict(zip(names, sizes, strict=True))))
     except Exception:
@@ -72,6 +74,7 @@ def _evaluate(formula: str, names: tuple[str, ...], sizes: tuple[Any, ...]) -> i
 
 
 def _amounts(figures: Figures | None, inputs: Sequence[Any]) -> tuple[int | None, int | None, int | None]:
+    """Returns the FLOPs, bytes and backward FLOPs of one call. Each is None if it is not known."""
     sizes = tuple(inputs[i] if i < len(inputs) else None for i in figures.sizes.values()) if figures else ()
     if figures is None or not all(type(size) is int for size in sizes):
         return None, None, None
@@ -118,7 +121,10 @@ class EntryFigures:
 
 
 class Meter:
-    """Graphs that Dynamo compiled are wrapped where it keeps them. Those from the store call us themselves."""
+    """Marks and counts the calls of graphs.
+
+    A graph that Dynamo compiled is wrapped in the global that holds it. A stored graph reports its own calls.
+    """
 
     def __init__(self) -> None:
         self.stored = EntryFigures()
@@ -149,12 +155,15 @@ class Meter:
         def measured(*inputs: Any) -> Any:
             return self.run(name, sys._getframe(1), inputs, functools.partial(graph, *inputs))
 
-        # By these Dynamo and preheat see through it.
+        # Dynamo and preheat find the wrapped graph by these attributes.
         vars(measured).update(_torchdynamo_orig_callable=graph, _torchdynamo_wrapper_id=id(measured))
         return measured
 
     def _graph(self, source: str, frame: FrameType) -> Totals:
-        """``source`` is the name of Dynamo's global, or the digest of a program, which functions may share."""
+        """Returns the totals of a graph that ``frame`` calls.
+
+        ``source`` is the name of Dynamo's global, or the digest of a stored graph, which functions may share.
+        """
         key = (source, id(frame.f_code))
         if key not in self.graphs:
             is_live = source.startswith(dynamo_if_loaded.GRAPH_PREFIX)

@@ -73,7 +73,10 @@ class WorkLedger:
         return self._site_at(event.start_time_ns)
 
     def _made(self, node: int, maker: int | MarkedCall) -> None:
-        """An operator that makes no node carries the number of the next one."""
+        """Notes which site or graph call made the autograd nodes from this number on.
+
+        An operator that makes no node carries the number of the next one, so a later claim replaces it.
+        """
         if self._first_nodes[-1:] == [node]:
             self._makers[-1] = maker
         elif node > (self._first_nodes[-1] if self._first_nodes else -1):
@@ -81,7 +84,10 @@ class WorkLedger:
             self._makers.append(maker)
 
     def _own_time(self, event: Any, batch: Batch) -> int:
-        """Compiles, graphs and backward passes inside an event are not its own work. They are counted here."""
+        """Returns an event's nanoseconds without the compiles, graphs and backward passes inside it.
+
+        Those are added to their own totals here.
+        """
 
         def marked(parent: Any) -> int:
             nanoseconds = 0
@@ -131,7 +137,10 @@ class WorkLedger:
             self._spend(site, event.name.removeprefix(NODE).rpartition("::")[2], event, batch)
 
     def _graph_backward(self, call: MarkedCall, node: int, event: Any, batch: Batch) -> None:
-        """A compiled backward is one node, or a few. A back end that only captures leaves one for each operator."""
+        """Adds a backward node to its graph's totals.
+
+        A compiled backward is one node, or a few. A back end that only captures leaves one for each operator.
+        """
         graph, figures = call.graph, call.graph.figures
         is_compiled = event.name.endswith("CompiledFunctionBackward")
         operators = 0 if figures else max(1, operators_in(event)) if is_compiled else 1

@@ -32,7 +32,7 @@ _MODULE = os.path.join(_TORCH, "nn", "modules", "module.py")
 # Holds the frame that Dynamo starts from when it is given one of torch's own modules.
 _STAND_IN = os.path.join(_TORCH, "_dynamo", "external_utils.py")
 _DEEPEST_CHAIN = 6
-# A frame that has run for this long is no destructor or hook that an operator has called.
+# A frame that has run for this long is taken not to be a destructor or hook inside an operator.
 _SETTLED_NANOSECONDS = 5_000_000
 
 
@@ -52,7 +52,7 @@ class Place(NamedTuple):
     module: str
     function: str
     line: int
-    # In code from the store, whose lines are those of the day that it was traced: the distance from its first.
+    # For stored code: the distance from the function's first line when it was traced. Lines may have moved since.
     offset: int | None = None
 
 
@@ -68,7 +68,7 @@ class Site(NamedTuple):
 
 
 def _main_package() -> str:
-    """An installed program that is run with -m is the user's own."""
+    """Returns the path prefix of the main program, which counts as the user's own code even if it is installed."""
     main = sys.modules.get("__main__")
     top = str(getattr(main, "__package__", None) or "").partition(".")[0]
     file = getattr(sys.modules.get(top) if top else main, "__file__", None) or "\0"
@@ -99,7 +99,7 @@ def _is_typed_in(frame: FrameType) -> bool:
 
 
 def _disabled_name(function: Any) -> str:
-    """Empty for what torch disables for its own ends."""
+    """Returns the name of a disabled function, or "" for one that torch has disabled for its own ends."""
     owner = getattr(function, "__self__", None)
     if isinstance(owner, torch.nn.Module) and getattr(function, "__name__", "").endswith(("_call_impl", "__call__")):
         return type(owner).__qualname__
@@ -154,7 +154,7 @@ class Follower:
         sys.settrace(self.trace)
 
     def stop(self) -> bool:
-        """False if another trace function had taken the place of ours."""
+        """Stops following. Returns False if another trace function had taken the place of ours."""
         if sys.gettrace() not in (self.trace, None):
             return False
         was_ours = sys.gettrace() is not None
@@ -189,14 +189,17 @@ class Follower:
         if self._origins.get(code.co_filename) is Origin.OTHER and code.co_name != "<module>" and not is_wrapper:
             return None
         if time.time_ns() > self.due and not self.sites[self._current].importing:
-            is_calm = is_wrapper or code.co_name in ("_wrapped_call_impl", "compile_wrapper")
-            self._when_due(frame.f_back if is_calm else None)
+            is_safe = is_wrapper or code.co_name in ("_wrapped_call_impl", "compile_wrapper")
+            self._when_due(frame.f_back if is_safe else None)
             if frame.f_back is not None and frame.f_back.f_trace is None:
-                self._wait_for_calm(frame.f_back)
+                self._wait_for_safe_line(frame.f_back)
         return self._follow(frame)
 
-    def _wait_for_calm(self, frame: FrameType) -> None:
-        """The program's main loop may be in a library, whose lines are not followed."""
+    def _wait_for_safe_line(self, frame: FrameType) -> None:
+        """Watches a library's frame for a line at which the profiler can be restarted.
+
+        The program's main loop may be in a library, whose lines are not followed otherwise.
+        """
         began = time.time_ns()
 
         @unwatched

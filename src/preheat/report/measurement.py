@@ -52,6 +52,8 @@ class Reporting(SharedState):
 
 
 class Measurement:
+    """One stretch of measuring on one thread. It listens to preheat's events, and ends in a report."""
+
     def __init__(self, began: float | None = None) -> None:
         self.timeline = Timeline(time.time() if began is None else began)
         self.thread = threading.get_ident()
@@ -196,7 +198,10 @@ class Measurement:
                 self._meter.wrap_new_graphs()
 
     def watch_dynamo(self) -> None:
-        """Pauses for each compile of torch's own. Its callbacks would do, if torch.compiler.reset() kept them."""
+        """Makes the measuring pause for each compile by Dynamo.
+
+        This takes a patch, since ``torch.compiler.reset()`` removes callbacks that are registered in the usual way.
+        """
         if self._watches_dynamo:
             return
         from preheat.record.trace import graph_notes

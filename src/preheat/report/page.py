@@ -66,7 +66,7 @@ def _coverage(report: ReportData) -> list[Coverage]:
 
 
 def _bars(pairs: list[tuple[int | float, int]]) -> list[Bar]:
-    """One for each value, or for each of some equal ranges if there are many."""
+    """Returns a bar for each value or, if there are many values, for each of some equal ranges."""
     pairs = [pair for pair in pairs if math.isfinite(pair[0])]
     if len(pairs) <= _MAX_BARS:
         return [Bar(f"{value:g}", calls) for value, calls in pairs]
@@ -80,7 +80,10 @@ def _bars(pairs: list[tuple[int | float, int]]) -> list[Bar]:
 
 
 def _plots(report: ReportData) -> list[tuple[str, str, list[Bar], list[str]]]:
-    """One size passes through many frames. It is drawn once, under its plainest name, with its other names."""
+    """Returns the histograms to draw.
+
+    One size passes through many frames. It is drawn once, under its plainest name, with its other names listed.
+    """
     sizes = [(frame, label, pairs) for frame, labels in report.histograms.items() for label, pairs in labels.items()]
     plots: dict[Any, tuple[str, str, list[Bar], list[str]]] = {}
     for frame, label, pairs in sorted(sizes, key=lambda it: ("(resumed)" in it[0], it[0].count("."), it[0], it[1])):
@@ -94,7 +97,7 @@ def _plots(report: ReportData) -> list[tuple[str, str, list[Bar], list[str]]]:
 
 
 def _lanes(report: ReportData) -> list[tuple[str, list[Served]]]:
-    """One for each frame, or for each rank of a job."""
+    """Returns the rows of the timeline: one for each frame, or for each rank of a job."""
     by_rank = len({each.rank for each in report.timeline}) > 1
     lanes: dict[str, list[Served]] = {}
     for each in sorted(report.timeline, key=lambda each: each.rank or 0) if by_rank else report.timeline:
@@ -104,7 +107,7 @@ def _lanes(report: ReportData) -> list[tuple[str, list[Served]]]:
 
 
 def _ticks(end: float) -> list[float]:
-    """Round numbers from 0, the last of which is past the end."""
+    """Returns round numbers from 0, the last of which is past the end."""
     power = 10.0 ** math.floor(math.log10(end / 7))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 7 >= end)
     return [step * index for index in range(math.ceil(end / step) + 1)]
@@ -118,7 +121,7 @@ def _misses(report: ReportData) -> list[tuple[str, int, list[tuple[str, ...]]]]:
 
 
 def _gist(causes: tuple[str, ...]) -> str:
-    """Why it was not stored, or else the first difference."""
+    """Returns the one cause to show for a miss: why it was not stored, or else the first difference."""
     telling = [each for each in causes if each.startswith("it was not stored")] or causes
     first = next((each for each in telling if not each.endswith(":")), "")
     return first.removeprefix("- ").removeprefix("the nearest stored entry differs in one thing: ")
@@ -156,6 +159,6 @@ def render(report: ReportData) -> str:
 
 
 def framed(report: ReportData) -> str:
-    """For a notebook, whose own styles the page must not touch."""
+    """Returns the page inside an iframe, so that its styles do not touch a notebook's."""
     style = "width: 100%; height: 48rem; border: 0"
     return f'<iframe sandbox style="{style}" srcdoc="{html.escape(render(report))}"></iframe>'

@@ -55,7 +55,10 @@ def stop() -> Batch:
 
 
 def can_restart(frame: FrameType) -> bool:
-    """An event that began before a restart and ended after it would write to memory that torch has freed."""
+    """Returns whether the profiler can be stopped and started again while ``frame`` runs.
+
+    An event that began before a restart and ended after it would write to memory that torch has freed.
+    """
     if torch._C._current_graph_task_id() != -1:
         return False
     rewritten = dynamo_if_loaded.rewritten_code()
@@ -90,7 +93,7 @@ class Batch:
 
     @functools.cached_property
     def _details(self) -> dict[int, Any]:
-        """The tree lacks lists of numbers, such as a convolution's strides."""
+        """The profiler's flat events by id. They hold lists of numbers, such as strides, that the tree lacks."""
         return {each.correlation_id(): each for each in self._result.events()}
 
     def _arguments(self, event: Any) -> list[Any]:
@@ -107,7 +110,7 @@ class Batch:
         return self._may_have_flops[name]
 
     def flops(self, event: Any) -> int:
-        """Those of the outermost operators that have a formula, at or below an event."""
+        """Returns the FLOPs of the outermost operators that have a formula, at or below an event."""
         name = event.name
         if name == COMPILING:
             return 0
@@ -121,7 +124,7 @@ class Batch:
             return int(flops)
         before = set(self.uncounted)
         if not (below := self.flops_below(event)):
-            # It is named, and not those that it calls.
+            # Name this operator as uncounted, and not the operators that it calls.
             self.uncounted = before | {name}
         return below
 

@@ -32,7 +32,7 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, Re
 
 
 class _WholeProgram(SharedState):
-    """Ends the report at exit. preheat was imported before the program, so the program's own exit hooks are in it."""
+    """Ends the report at exit, after the program's own exit hooks, which were registered later and so run first."""
 
     def __init__(self) -> None:
         self.finish: Callable[[], None] = lambda: None
@@ -42,7 +42,7 @@ class _WholeProgram(SharedState):
 
 
 def begin() -> None:
-    """Called as each Python process of the program starts. Measuring begins once it has imported torch."""
+    """Arranges for this process to be measured from when it imports torch. Each process of the program calls it."""
     command, _, folder = os.environ.get(_VARIABLE, "").partition(":")
     if not folder or any("compile_worker" in argument for argument in sys.orig_argv[:2]):
         return

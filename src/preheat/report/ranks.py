@@ -21,6 +21,8 @@ from preheat.report.result import Report, combine, load, write
 
 @dataclass(frozen=True)
 class Meeting:
+    """The folder in which the ranks of one job leave their reports."""
+
     folder: Path
     rank: int
     size: int
@@ -29,7 +31,7 @@ class Meeting:
 
     @classmethod
     def of_this_job(cls, output: Path | None) -> Meeting | None:
-        """None unless this process is one of several ranks."""
+        """Returns this job's meeting, or None unless this process is one of several ranks."""
         rank, size, local_rank = ranks.rank(), ranks.world_size(), ranks.number_in("LOCAL_RANK")
         if rank is None or size < 2:
             return None
@@ -43,12 +45,15 @@ class Meeting:
         return self.folder / f"{rank}.json"
 
     def arrive(self) -> None:
-        """An earlier attempt at the job may have left a report of this rank."""
+        """Removes any report that an earlier attempt at the job left for this rank."""
         self._file(self.rank).unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def joining(self, report: Report) -> Iterator[tuple[Report, bool]]:
-        """The job's report so far, and whether this is the last rank of its node. No other rank writes meanwhile."""
+        """Adds this rank's report, and yields the job's report so far and whether this node's ranks are all in it.
+
+        No other rank writes during the block.
+        """
         from filelock import FileLock
 
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

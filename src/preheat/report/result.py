@@ -69,7 +69,7 @@ class Report(ReportData, kw_only=True):
 
 
 def write(path: Path, content: str) -> None:
-    """A reader, or another rank, never sees half a file."""
+    """Writes a text file, and makes its folder. A reader, or another rank, never sees half of it."""
     data = content.encode(errors="backslashreplace")
     try:
         if path.exists() and not path.is_file():
@@ -101,7 +101,7 @@ def load(path: str | os.PathLike[str]) -> Report:
 
 
 def added_histograms(parts: Iterable[Histograms]) -> Histograms:
-    """A value whose calls come to nothing is left out."""
+    """Returns the sum of histograms, without the values whose calls add up to nothing."""
     counts: dict[str, dict[str, list[dict[int | float, int]]]] = {}
     for part in parts:
         for frame, labels in part.items():

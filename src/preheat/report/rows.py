@@ -18,7 +18,7 @@ def share(part: float, whole: float) -> float:
 
 
 def fitted_name(frame: str) -> str:
-    """Without as many of its packages as it takes."""
+    """Returns a frame's name, less as many of its leading packages as it takes to fit a column."""
     while len(frame.removesuffix(" (resumed)")) > wording.WIDEST_NAME and frame.count(".") > 1:
         frame = frame.partition(".")[2]
     return frame
@@ -39,7 +39,7 @@ class Work(Struct, frozen=True):
 
 
 class Shares(Struct, frozen=True):
-    """Each from 0 to 1. A share of nothing is 0."""
+    """The shares of operators, time and FLOPs, each from 0 to 1. A share of nothing is 0."""
 
     operators: float
     time: float
@@ -193,6 +193,6 @@ def added(rows: Iterable[R]) -> list[R]:
 
 
 def added_counts(*counts: dict[K, int]) -> dict[K, int]:
-    """The most frequent first."""
+    """Returns the sum of the counts, the most frequent key first."""
     total = sum(map(collections.Counter, counts), collections.Counter[K]())
     return dict(sorted(total.items(), key=lambda item: (-item[1], str(item[0]))))

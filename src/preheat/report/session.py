@@ -1,4 +1,4 @@
-"""``measure()``."""
+"""The context manager that ``measure()`` returns."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _OpenSessions(SharedState):
 
 
 class Session:
-    """One inside another takes over for its time, and then hands over what it has measured."""
+    """Measures a block. A nested session pauses the outer one, and adds its result to that one's when it ends."""
 
     def __init__(self, began: float | None = None) -> None:
         self._began = began

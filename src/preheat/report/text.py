@@ -23,7 +23,7 @@ _COLUMNS = (
 
 
 def percent(share: float) -> str:
-    """Only all is 100%, and only nothing is 0%."""
+    """Returns a share as a percentage. It is never rounded up to 100% or down to 0%."""
     if 0 < share < 0.001:
         return "<0.1%"
     return f"{min(share, 0.999):.1%}" if 0 < share < 1 else f"{share:.0%}"
@@ -129,7 +129,7 @@ def summary(report: ReportData) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Returns a value for a CSV cell. Text that a spreadsheet would run as a formula gets a leading quote."""
     if not isinstance(value, str):
         return value
     return f"'{_printable(value)}" if value.lstrip().startswith(tuple("=+-@")) else _printable(value)

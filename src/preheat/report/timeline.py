@@ -23,7 +23,10 @@ class Timeline:
         self._rank: int | None = None
 
     def rank(self) -> int | None:
-        """It is kept, since the program may have left its process group by the time that it ends."""
+        """Returns this process's rank.
+
+        It is remembered, since the program may leave its process group before the end.
+        """
         self._rank = ranks.rank() if self._rank is None else self._rank
         return self._rank
 

@@ -83,7 +83,7 @@ def compile(
     model: None = None, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any
 ) -> Callable[[F], F]: ...
 def compile(model: Any = None, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any) -> Any:
-    """``torch.compile``, with every argument of it, served from the store where an entry fits.
+    """Works as ``torch.compile`` does, with all its arguments, and serves from the store where an entry fits.
 
     ``on_miss`` overrides the setting of that name for this model: "compile", "eager" or "error".
     ``passes`` edit each graph before the back end gets it: see docs/fx.md.

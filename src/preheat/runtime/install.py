@@ -73,10 +73,10 @@ def _patch_torch() -> None:
 
 @process.once
 def install() -> None:
-    """Make ``torch.compile`` and ``nn.Module.compile`` use preheat from now on. Calling it again does nothing."""
+    """Makes ``torch.compile`` and ``nn.Module.compile`` use preheat from now on. Calling it again does nothing."""
     after_import("torch", _patch_torch)
 
 
 def load_ipython_extension(shell: object) -> None:
-    """``%load_ext preheat``"""
+    """Installs preheat. IPython calls this for ``%load_ext preheat``."""
     install()

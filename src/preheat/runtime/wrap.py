@@ -30,7 +30,7 @@ _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl")
 
 
 def _unwrapped(function: Any) -> Any:
-    """Returns what is inside something that is compiled or disabled. Compiling it again starts from there."""
+    """Returns the original inside a compiled or disabled function or module. Compiling it again starts from there."""
     if isinstance(function, torch.nn.Module):
         return (
             _unwrapped(function._orig_mod)

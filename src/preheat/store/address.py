@@ -1,4 +1,4 @@
-"""What the ``remote`` setting names."""
+"""Opens the store that the ``remote`` setting names."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def folder_of(address: str) -> str | None:
 
 
 def shown(address: str) -> str:
-    """Without user, password and options, however badly they are escaped."""
+    """Returns an address without its user, password and options, however badly they are escaped."""
     if os.path.isabs(address) and not re.search(r"[:=@?]", address):
         return address
     scheme = re.match(r"[A-Za-z0-9]+://|", address)[0]  # type: ignore[index]
@@ -43,7 +43,7 @@ def shown(address: str) -> str:
 def open_store(
     address: str | os.PathLike[str], timeout: float = 30.0, trusted: bool = False, readonly: bool = False
 ) -> Store:
-    """The store at a folder, or at a redis, rediss, s3, gs or az URL. Nothing is sent until it is used.
+    """Returns the store at a folder, or at a redis, rediss, s3, gs or az URL. Nothing is sent until it is used.
 
     ``timeout`` is for each request. ``trusted`` accepts a folder that every user can write to. With ``readonly``,
     reading does not put off the expiry of what is read.
@@ -71,7 +71,7 @@ def open_store(
 
 
 def open_for(wanted: Settings, address: str, timeout: float) -> Store:
-    """For a caller that holds each request to ``timeout`` itself."""
+    """Opens a store under these settings, for a caller that holds each request to ``timeout`` itself."""
     # Where signatures are required, it does not matter who can write.
     trusted = wanted.trust_dir or bool(wanted.trusted_keys)
     readonly = wanted.readonly or wanted.remote_readonly

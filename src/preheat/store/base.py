@@ -18,20 +18,20 @@ class Item(NamedTuple):
 
 
 class Store(Protocol):
-    """Keys have three parts, ``kind/group/name``. A failure is an ``OSError`` or a ``StoreError``."""
+    """Bytes by key. Keys have three parts, ``kind/group/name``. A failure is an ``OSError`` or a ``StoreError``."""
 
     def get(self, key: str) -> bytes | None: ...
 
     def put(self, key: str, data: bytes) -> None:
-        """Readers see all of ``data`` or none of it."""
+        """Stores an object. Readers see all of ``data`` or none of it."""
 
     def delete(self, key: str) -> None: ...
 
     def list(self, group: str) -> list[str]:
-        """The keys under ``kind/group``. Its cost does not depend on what else is stored."""
+        """Returns the keys under ``kind/group``. Its cost does not depend on what else is stored."""
 
     def scan(self, kind: str = "") -> Iterator[Item]:
-        """Everything, or everything of one kind. Never used for a lookup."""
+        """Yields everything, or everything of one kind. It is never used for a lookup."""
 
 
 def is_key(key: str) -> bool:
@@ -50,5 +50,5 @@ def checked(key: str) -> str:
 
 
 def touch(store: Store, key: str) -> bool:
-    """Mark an object as used now, in a store that keeps track. False if it has to be put again to be safe."""
+    """Marks an object as used now, in a store that keeps track. Returns False if it has to be put again to be safe."""
     return not hasattr(store, "touch") or bool(store.touch(key))

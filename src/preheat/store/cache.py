@@ -40,7 +40,10 @@ class Listing(Generic[R]):
 
 
 class Cache:
-    """``readonly`` is about the local store alone. ``written`` is called whenever that may have grown."""
+    """Finds and publishes records in the local store and, if there is one, the remote store.
+
+    ``readonly`` is about the local store alone. ``written`` is called whenever that store may have grown.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class Cache:
             self.store = Overlay(store, readonly)
 
     def find(self, kind: type[R], lookup: str) -> Listing[R]:
-        """The whole, trusted, usable records under one lookup key. Damaged ones are removed, and so are met once."""
+        """Returns the whole, trusted, usable records under one lookup key. Damaged ones are removed."""
         found: Listing[R] = Listing(keys=self.store.list(f"{kind.kind}/{lookup}"))
         for key in found.keys:
             try:
@@ -99,7 +102,7 @@ class Cache:
         return key in self._trusted
 
     def fetch(self, kind: type[Record], lookup: str, seen: Sequence[str] | None = None) -> bool:
-        """Asks the remote store for more records under a lookup key. Returns True if ``find`` now has news.
+        """Asks the remote store for more records under a lookup key. Returns True if ``find`` will now list more.
 
         ``seen`` are the keys of the caller's last listing. What another thread has fetched since is news too.
         """
@@ -116,14 +119,14 @@ class Cache:
         return self.readonly and (self.remote is None or self.remote.readonly)
 
     def used(self, key: str) -> None:
-        """A record was hit: it is the last to be evicted, and one from the remote store is now kept."""
+        """Marks a record as used: it is the last to be evicted, and one from the remote store is now kept locally."""
         if self._tiers is not None:
             self._tiers.used(key)
         if not self.readonly:
             touch(self.local, key)
 
     def every(self, kind: type[R]) -> Iterator[tuple[str, R]]:
-        """All readable records of a kind, signed or not: for showing, never for loading. Changes nothing."""
+        """Yields all readable records of a kind, signed or not, and changes nothing. Use it to show, never to load."""
         for item in self.store.scan(kind.kind):
             with contextlib.suppress(Damaged, NewerFormat):
                 yield item.key, open_record(self.store.get(item.key) or b"", item.key, kind)
@@ -141,7 +144,7 @@ class Cache:
             raise
 
     def publish(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes], share: bool = True) -> str:
-        """Store a record, with those of its blobs that ``blobs`` holds, and start its upload. Returns its key."""
+        """Stores a record, with those of its blobs that ``blobs`` holds, and starts its upload. Returns its key."""
         parcel, held = self._parcel(lookup, record, blobs)
         remote = self.remote if share and self.remote is not None and not self.remote.readonly else None
         if remote is not None and len(parcel.blobs) == len(set(record.blobs)):
@@ -155,7 +158,7 @@ class Cache:
         return parcel.key
 
     def hold(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes]) -> str:
-        """Keep a record in memory, where this process alone finds it. Returns its key."""
+        """Keeps a record in memory, where this process alone finds it. Returns its key."""
         parcel, _ = self._parcel(lookup, record, blobs)
         if not isinstance(self.store, Overlay):
             self.store = Overlay(self.local, self.readonly)
@@ -177,7 +180,7 @@ class Cache:
         return Parcel(key, data, held | new, signatures), frozenset(held)
 
     def retire(self, key: str, share: bool = True) -> None:
-        """Remove a record that a newer one has replaced. The remote store loses it after earlier uploads are done."""
+        """Removes a record that a newer one has replaced. The remote store loses it after earlier uploads are done."""
         self.discard(key)
         if share and self._tiers is not None:
             self._tiers.retire(key)

@@ -17,7 +17,7 @@ _SLICE_SECONDS = 0.1
 
 
 def start(work: Callable[[], object], daemon: bool = True) -> threading.Thread | None:
-    """None if there are no threads to be had, as in some Pythons once they begin to exit."""
+    """Starts a thread. Returns None if none can be started, as in some Pythons once they begin to exit."""
     thread = threading.Thread(target=work, name="preheat", daemon=daemon)
     try:
         thread.start()
@@ -27,7 +27,7 @@ def start(work: Callable[[], object], daemon: bool = True) -> threading.Thread |
 
 
 def gather(jobs: Sequence[Callable[[], T]], seconds: float, started: float | None = None) -> list[T | Damaged]:
-    """Run jobs side by side, and raise ``TimeoutError`` once ``seconds`` pass with none succeeding.
+    """Runs jobs side by side, and raises ``TimeoutError`` once ``seconds`` pass with none succeeding.
 
     A job that raises ``Damaged`` has that as its result. Any other error is raised here. Jobs that are under way then
     are left to end by themselves.

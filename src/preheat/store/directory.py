@@ -27,7 +27,7 @@ _MAX_SIZES = 2**14
 
 
 def default_folder() -> Path:
-    """The user's cache folder, or a temporary one for a user with no home to write to."""
+    """Returns the user's cache folder, or a temporary one for a user with no home to write to."""
     import platformdirs
 
     with contextlib.suppress(RuntimeError, KeyError, OSError):
@@ -40,7 +40,7 @@ def default_folder() -> Path:
 
 
 def _is_own_group(group_id: int) -> bool:
-    """Many systems give each user a group of their own, and a umask that lets it write."""
+    """Returns whether a group is this user's alone. Many systems give each user one, and let it write."""
     import grp
     import pwd
 
@@ -52,7 +52,7 @@ def _is_own_group(group_id: int) -> bool:
 
 
 def distrust(folder: Path) -> str | None:
-    """How someone else could put code into this store, if they could."""
+    """Returns how someone else could put code into this store, or None if nobody could."""
     for path in (folder, folder / LAYOUT):
         try:
             info = path.stat()
@@ -66,7 +66,7 @@ def distrust(folder: Path) -> str | None:
 
 
 def _open_to_all(folder: Path) -> str | None:
-    """To name a folder as the shared store is to trust its owner and group, but not everyone."""
+    """Returns a complaint if every user can write to a shared store. Its owner and group are trusted."""
     for path in (folder, folder / LAYOUT):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if path.stat().st_mode & stat.S_IWOTH:
@@ -87,7 +87,7 @@ def _names(folder: Path) -> list[str]:
 
 
 class DirectoryStore:
-    """A ``shared`` folder is one that several users may write to. What is made in it gets its permissions."""
+    """A store in a folder. Several users may write to a ``shared`` one, and new subfolders get its permissions."""
 
     def __init__(self, folder: str | os.PathLike[str], trusted: bool = False, shared: bool = False) -> None:
         self.folder = Path(folder)
@@ -97,7 +97,7 @@ class DirectoryStore:
         self._check_trust()
 
     def _check_trust(self) -> None:
-        """Asked again until there is a store to judge: someone else may yet be the one who creates it."""
+        """Raises if others could write to the store. It checks until the store exists, since anyone may create it."""
         if self._has_passed:
             return
         exists = self.root.exists()
@@ -175,7 +175,7 @@ class DirectoryStore:
                 os.close(descriptor)
 
     def estimated_size(self) -> int | None:
-        """Without a scan. None if it is time for one."""
+        """Returns the store's size without a scan, or None if it is time for one."""
         try:
             with (self.root / _USAGE).open("rb") as file:
                 sizes = file.read(_MAX_SIZES * _SIZE.size + 1)
@@ -190,7 +190,7 @@ class DirectoryStore:
             return 0
 
     def note_size(self, size: int, mark: int) -> None:
-        """``size`` is from a scan that began at ``mark``. What was written since then stays counted."""
+        """Records the size that a scan found. What was written since ``mark``, when the scan began, stays counted."""
         file = self.root / _USAGE
         with contextlib.suppress(OSError):
             file.write_bytes(_SIZE.pack(size) + (file.read_bytes()[mark:] if file.exists() else b""))
@@ -204,7 +204,7 @@ class DirectoryStore:
         return True
 
     def delete_unused(self, item: Item) -> bool:
-        """Delete an object, unless it has been touched since it was scanned."""
+        """Deletes an object, unless it has been touched since it was scanned."""
         file = self.root / checked(item.key)
         aside = atomic.temporary_beside(file)
         try:
@@ -238,5 +238,5 @@ class DirectoryStore:
                         yield self.item(key)
 
     def leftovers(self) -> Iterator[Path]:
-        """Temporary files: writes in progress, or those of a process that was killed."""
+        """Yields the temporary files: writes in progress, or those of a process that was killed."""
         return self.root.glob(f"*/*/{atomic.TEMPORARY}*")

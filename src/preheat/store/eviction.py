@@ -31,7 +31,7 @@ _AUTOMATIC_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Collected:
-    """``orphans`` are blobs and signatures that no record named to begin with."""
+    """What a collection removed. ``orphans`` are blobs and signatures that no record named to begin with."""
 
     records: int
     orphans: int
@@ -61,7 +61,10 @@ class _Inventory:
         self.needs = {key: blobs | signatures[signature_group(key)] for key, blobs in self.blobs.items()}
 
     def by_last_use(self) -> list[tuple[float, Item]]:
-        """A hit marks the entry alone. The records of its graph, kernels and tuning are as recent as it is."""
+        """Returns the records that can be evicted, each with its time of last use, the oldest first.
+
+        A hit marks the entry alone. The records of its graph, kernels and tuning count as being as recent as it is.
+        """
         blob_use: dict[str, float] = collections.defaultdict(float)
         for item in self.records:
             for blob in self.blobs[item.key]:
@@ -77,7 +80,7 @@ class _Inventory:
 
 
 def gc(store: Store, max_size: int | None = None, max_age: float | None = None, dry_run: bool = False) -> Collected:
-    """Evict records until none was last used over ``max_age`` seconds ago, and ``max_size`` bytes hold the rest."""
+    """Evicts records until none was last used over ``max_age`` seconds ago, and ``max_size`` bytes hold the rest."""
     folder = store if isinstance(store, DirectoryStore) and not dry_run else None
     mark = folder.usage_mark() if folder else 0
     held, now = _Inventory(store), time.time()
@@ -114,7 +117,7 @@ def gc(store: Store, max_size: int | None = None, max_age: float | None = None, 
 
 
 def sweep(store: DirectoryStore) -> None:
-    """Remove what killed writers have left, and the files of leases that are long over."""
+    """Removes what killed writers have left, and the files of leases that are long over."""
 
     def remove_if_old(file: Path) -> None:
         with contextlib.suppress(OSError):

@@ -61,7 +61,7 @@ def open_record(stored: bytes, key: str, kind: type[R]) -> R:
 
 
 def whole_blob(store: Store, digest: str) -> bytes | None:
-    """The stored form of a blob, unless it is missing or damaged."""
+    """Returns the stored form of a blob, or None if it is missing or damaged."""
     try:
         if (stored := store.get(blob_key(digest))) is not None:
             open_blob(stored, digest)
@@ -83,7 +83,10 @@ class Parcel(NamedTuple):
         return len(self.data) + sum(map(len, self.blobs.values()))
 
     def write(self, store: Store, present: frozenset[str] = frozenset()) -> None:
-        """``present`` are the blobs that the store is known to have."""
+        """Writes the record with its blobs and signatures.
+
+        ``present`` are the blobs that the store is known to have.
+        """
         needs = {**self.blobs, **self.signatures}
         # The record last: a reader must never see one whose blobs or signature are missing.
         for key, data in needs.items():
@@ -93,7 +96,10 @@ class Parcel(NamedTuple):
         self.secure(store)
 
     def secure(self, store: Store) -> None:
-        """A collection that began before the record was there may take its blobs. It spares those touched since."""
+        """Touches the blobs and signatures, and writes again any that are gone.
+
+        A collection that began before the record was there may take its blobs. It spares those touched since.
+        """
         for key, data in {**self.blobs, **self.signatures}.items():
             if not touch(store, key):
                 store.put(key, data)

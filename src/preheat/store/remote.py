@@ -1,4 +1,7 @@
-"""The one door to a remote store: every request has a deadline, and a failure is followed by a rest."""
+"""Makes all requests to a remote store.
+
+Each has a deadline, and after a failure the store is left alone for a while.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,10 @@ _OUTAGES = (Cause.REFUSED, Cause.TIMEOUT, Cause.LYING)
 
 
 def as_fault(error: Exception, seconds: float) -> RemoteFault:
-    """Clients and servers may quote a password in their messages, so none is passed on."""
+    """Returns an error as a ``RemoteFault``.
+
+    A client's or server's message is dropped, since it may quote a password.
+    """
     if isinstance(error, RemoteFault):
         return error
     if isinstance(error, TimeoutError):
@@ -45,7 +51,10 @@ def as_fault(error: Exception, seconds: float) -> RemoteFault:
 
 
 class Remote:
-    """``connect`` makes the client, without using the network. ``on_fault`` hears of each failure, on any thread."""
+    """A remote store, with deadlines, rests after failures, and a queue of uploads.
+
+    ``connect`` makes the client, without using the network. ``on_fault`` hears of each failure, on any thread.
+    """
 
     def __init__(
         self,
@@ -88,7 +97,7 @@ class Remote:
         return fault
 
     def accepts_writes(self) -> bool:
-        """Whether others can be expected to find what this process publishes."""
+        """Returns whether others can be expected to find what this process publishes."""
         return not self.readonly and not any(rest.fault for rest in (self.reading, self.writing, self.leasing))
 
     def report(self, fault: RemoteFault) -> None:
@@ -96,12 +105,15 @@ class Remote:
         self._on_fault(fault)
 
     def begin(self) -> float:
-        """The time that several requests with one deadline count from. Importing the client is not held against it."""
+        """Makes the client, and returns the time from which a shared deadline counts. So importing it is not timed."""
         self.store()
         return time.monotonic()
 
     def read(self, jobs: Sequence[Callable[[Store], T]], started: float | None = None) -> list[T | None]:
-        """The jobs' results, with None for each that met damaged data. A fault is reported before it is raised."""
+        """Returns the jobs' results, with None for each that met damaged data.
+
+        A fault is reported before it is raised.
+        """
         if not jobs:
             return []
         started = self.begin() if started is None else started
@@ -135,12 +147,12 @@ class Remote:
         raise self._failed(fault, rest)
 
     def mark_used(self, key: str) -> None:
-        """So that a shared folder, too, is collected least recently used first."""
+        """Marks a record as used in a shared folder, so that the folder too is collected least recently used first."""
         if not self.readonly and hasattr(self._store, "touch"):
             deadline.start(functools.partial(touch, self.store(), key))
 
     def _start_afresh(self) -> None:
-        """The parent's connections, threads and uploads stay the parent's."""
+        """Leaves the parent's connections, threads and uploads behind, in a forked child."""
         # Not dropped, since that would run the client's clean-up on connections that the parent still uses.
         self._inherited.append(self._store)
         self._store = None
@@ -148,7 +160,7 @@ class Remote:
 
 
 class _Connections(SharedState):
-    """A fork waits while a client is made: the child would find the locks of its imports held for ever."""
+    """Makes a fork wait while a client is made. Otherwise the child would find import locks held for ever."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

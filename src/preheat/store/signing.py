@@ -56,17 +56,17 @@ def needs_signature(record_key: str) -> bool:
 
 
 def signature_group(record_key: str) -> str:
-    """Named after the whole key, since the same record can lie under two lookup keys."""
+    """Returns the group of a record's signatures. It hashes the whole key, since one record can lie under two."""
     return f"{SIGNATURES}/{of_content(record_key.encode())}"
 
 
 def signature_keys(store: Store, record_key: str) -> list[str]:
-    """The keys of the signatures that ``store`` has for a record."""
+    """Returns the keys of the signatures that ``store`` has for a record."""
     return store.list(signature_group(record_key))
 
 
 def is_signature(data: bytes) -> bool:
-    """Whether it has the form of a signature object, of this version or a later one."""
+    """Returns whether the bytes have the form of a signature object, of this version or a later one."""
     if data.startswith(_HEADER):
         return len(data) == len(_HEADER) + _SIGNATURE_BYTES
     return data[:3] == _HEADER[:3] and data[3:4] > _HEADER[3:]
@@ -103,7 +103,7 @@ class Signer:
         return cls(key)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the private key for its owner's eyes alone. An existing file is never replaced."""
+        """Writes the private key to a file that only its owner can read. An existing file is never replaced."""
         from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
         try:
@@ -116,12 +116,12 @@ class Signer:
         return bytes(self._key.sign(message))
 
     def sign_record(self, record_key: str) -> tuple[str, bytes]:
-        """The key and the content of a record's signature object."""
+        """Returns the key and the content of a record's signature object."""
         return f"{signature_group(record_key)}/{_key_id(self.public_key)}", _HEADER + self.sign(_message(record_key))
 
 
 def _public_keys(given: str | os.PathLike[str]) -> list[str]:
-    """A key's text, or the keys in a file, one a line. What is wrong is not shown: it may be a private key."""
+    """Returns the key in a text, or the keys in a file, one a line. Errors quote none, since it may be private."""
     text = os.fspath(given).strip()
     if text.startswith("ed25519:") or "PRIVATE KEY" in text:
         lines, source = [text], "a value of trusted_keys"
@@ -152,7 +152,7 @@ class Verifier:
 
     @classmethod
     def of(cls, trusted_keys: Sequence[str]) -> Verifier | None:
-        """None where no signatures are required."""
+        """Returns a verifier of these keys, or None if there are none and so no signatures are required."""
         return cls(trusted_keys) if trusted_keys else None
 
     def accepts(self, message: bytes, signature: bytes) -> bool:
@@ -171,11 +171,11 @@ class Verifier:
         return signature_object.startswith(_HEADER) and self.accepts(_message(record_key), signature)
 
     def signature_keys(self, record_key: str) -> list[str]:
-        """Where the trusted keys' signatures of a record would be."""
+        """Returns the keys under which the trusted keys' signatures of a record would be stored."""
         return [f"{signature_group(record_key)}/{_key_id(key)}" for key in self.public_keys]
 
     def trusts(self, store: Store, record_key: str) -> bool:
-        """Whether a record may be loaded: it holds no code, or ``store`` has a trusted signature for it."""
+        """Returns whether a record may be loaded: it holds no code, or ``store`` has a trusted signature for it."""
         return not needs_signature(record_key) or any(
             self.accepts_record(record_key, store.get(key) or b"") for key in self.signature_keys(record_key)
         )

@@ -25,6 +25,8 @@ _WITH_PROGRAMS: dict[str, type[Record]] = {Entry.kind: Entry, Graph.kind: Graph}
 
 
 class Offer(NamedTuple):
+    """A record that was fetched from the remote store, and is not yet in the local one."""
+
     data: bytes
     blobs: frozenset[str]
     # Blobs that are read to see whether the record fits. Reading any other means that it does.
@@ -45,6 +47,8 @@ class Offer(NamedTuple):
 
 
 class Tiers(Overlay):
+    """A store that reads through to the remote one for the blobs of offered records."""
+
     def __init__(
         self, local: Store, readonly: bool, remote: Remote, verifier: Verifier | None, written: Callable[[], None]
     ) -> None:
@@ -86,7 +90,7 @@ class Tiers(Overlay):
         return (item for item in super().scan(kind) if item.key not in self._offers)
 
     def keep(self, parcel: Parcel) -> None:
-        """Raises if the local store fails, but holds the parcel all the same."""
+        """Writes a parcel to the local store. If that fails, it holds the parcel in memory and raises."""
         if self.readonly:
             parcel.write(self.memory)
             return
@@ -162,7 +166,7 @@ class Tiers(Overlay):
         return Parcel(key, data, {}, signatures)
 
     def retire(self, key: str) -> None:
-        """Never fetch a record again, and remove it from the remote store if that can be written."""
+        """Stops a record from being fetched again, and removes it from the remote store if that can be written."""
         self._retired.add(key)
         if not self._remote.readonly:
             self._remote.uploads.remove(key)
@@ -185,7 +189,7 @@ class Tiers(Overlay):
                 self.memory.put(key, stored)
                 held[key] = stored
         if None in arrived:
-            # It would cost every later start the same.
+            # Remove the incomplete record, or every later start would fetch it in vain.
             self.retire(record)
             gone = self._withdraw(record, "the remote store has lost a part of it")
             if self._remote.lies == lies:
@@ -194,7 +198,10 @@ class Tiers(Overlay):
         return {key: stored for key, stored in held.items() if stored is not None}
 
     def _fetch_companions(self, key: str, offer: Offer) -> None:
-        """Before any of a program is read: without its quarantine record, one that is known to be wrong would run."""
+        """Fetches the quarantine and tuning records of an offer's program.
+
+        This comes before the program is read. Otherwise one that is known to be wrong would run.
+        """
         if offer.companions and offer.companions not in self._asked:
             try:
                 self._fetch(offer.companions)

@@ -27,7 +27,10 @@ _PAGE = 1000
 
 @dataclass(frozen=True)
 class Copied:
-    """Counts of records. ``newer`` ones are of a later release. The last three kinds are left behind."""
+    """What a copy did, in records.
+
+    Those that are ``damaged``, ``untrusted`` or of a ``newer`` release are left behind.
+    """
 
     copied: int = 0
     present: int = 0
@@ -89,7 +92,7 @@ class _Transfer:
                 self._signatures[key.rpartition("/")[0]].append(key)
 
     def record(self, key: str) -> tuple[str, int]:
-        """What became of a record, and how many bytes were written for it."""
+        """Copies one record. Returns the field of ``Copied`` that counts it, and the bytes that were written."""
         data = self._destination.get(key) if key in self._there and self._to_folder else None
         if data is not None and of_content(data) != digest_in(key):
             self._there.discard(key)
@@ -140,7 +143,7 @@ def copy(
     verifier: Verifier | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Copied:
-    """Give ``destination`` each record that it lacks, with its blobs and signatures. Stopping it loses nothing.
+    """Gives ``destination`` each record that it lacks, with its blobs and signatures. Stopping it loses nothing.
 
     ``signer`` adds its signature to each. With ``verifier``, code that it does not trust is left behind.
     ``progress`` is given the number of records done, and their total.

@@ -41,7 +41,10 @@ def _delete(key: str, store: Store) -> None:
 
 
 class Uploads:
-    """What fails stays first in line, and is tried again with the next upload after the rest, or by ``finish``."""
+    """The queue of writes to the remote store.
+
+    What fails stays first in line. It is tried again by ``finish``, or with the next upload after the store's rest.
+    """
 
     def __init__(self, remote: Destination) -> None:
         self._remote = remote
@@ -66,7 +69,10 @@ class Uploads:
         self._resume()
 
     def finish(self, insist: bool = False) -> bool:
-        """Wait until all is sent or the store fails. ``insist`` cuts a rest short. True if nothing is left."""
+        """Waits until all is sent or the store fails, and returns True if nothing is left.
+
+        ``insist`` cuts a rest short.
+        """
         with self._changed:
             was_running = self._running
             self._changed.wait_for(lambda: not self._running)
@@ -82,7 +88,10 @@ class Uploads:
         return not self._waiting
 
     def finish_at_exit(self) -> None:
-        """One more try costs next to nothing, unless the store is one that keeps us waiting."""
+        """Waits for the uploads at exit.
+
+        A store that refused the connection is tried once more, since that is quick.
+        """
         fault = self._remote.writing.fault
         self.finish(insist=fault is not None and fault.cause == Cause.REFUSED)
 

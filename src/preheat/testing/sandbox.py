@@ -109,7 +109,7 @@ class Sandbox:
     def on_new_machine(
         self, function: Callable[[], T], *, compiler: bool = True, local: Tier | None = None, **changes: object
     ) -> MachineRun[T]:
-        """Call ``function`` as on a machine that shares only the remote stores with this one.
+        """Calls ``function`` as on a machine that shares only the remote stores with this one.
 
         It starts from the settings in force, with ``changes``. ``local`` gives it a store in place of an empty one:
         ``local=sandbox.local`` is a restart of this machine.
@@ -129,16 +129,16 @@ class Sandbox:
         return self.local, self.remote, self.torch_local, self.torch_remote
 
     def counts(self, kind: str = "") -> Counts:
-        """The sum over all four tiers."""
+        """Returns the sum of the counts of all four tiers."""
         return sum((tier.counts(kind) for tier in self._tiers()), Counts())
 
     def reset(self) -> None:
-        """Zero the counts of every tier, and keep what is stored."""
+        """Sets the counts of every tier to 0, and keeps what is stored."""
         for tier in self._tiers():
             tier.reset()
 
     def report(self) -> str:
-        """The counts and stored keys of each tier, by kind."""
+        """Returns the counts and stored keys of each tier, by kind."""
         return "\n".join(tier.report() for tier in self._tiers())
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ _OPERATIONS = ("get", "put", "list", "delete", "scan")
 
 @dataclass(frozen=True)
 class Counts:
-    """A hit is an object that was read. A miss is one that was not there, or a lookup that listed nothing."""
+    """The requests to a tier. A hit is an object that was read. A miss is an absent object, or an empty listing."""
 
     puts: int = 0
     hits: int = 0
@@ -30,7 +30,7 @@ class Counts:
         return Counts(self.puts + other.puts, self.hits + other.hits, self.misses + other.misses)
 
     def __radd__(self, other: int) -> Counts:
-        """``sum()`` starts from 0."""
+        """Lets ``sum()``, which starts from 0, add counts."""
         return self if other == 0 else NotImplemented
 
     def __str__(self) -> str:
@@ -38,7 +38,7 @@ class Counts:
 
 
 class Fault:
-    """In force from when it is made, until ``remove()`` or the end of its ``with`` block."""
+    """An injected fault. It is in force from when it is made, until ``remove()`` or the end of its ``with`` block."""
 
     def __init__(
         self, effect: Callable[[bytes | None], bytes | None], on: str | Iterable[str], kind: str, times: int | None
@@ -79,21 +79,21 @@ class Tier:
         self._shown_as: dict[str, str] = {}
 
     def counts(self, kind: str = "") -> Counts:
-        """Of one kind, such as "entries", or of all together."""
+        """Returns the counts of one kind, such as "entries", or of all together."""
         with self._lock:
             return sum((counts for each, counts in self._counts.items() if kind in ("", each)), Counts())
 
     def keys(self, kind: str = "") -> builtins.list[str]:
-        """What is stored. Looking is not counted, and meets no fault."""
+        """Returns the stored keys. Looking is not counted, and meets no fault."""
         return sorted(self._shown_as.get(item.key, item.key) for item in self._store.scan(kind))
 
     def reset(self) -> None:
-        """Zero the counts, and keep what is stored."""
+        """Sets the counts to 0, and keeps what is stored."""
         with self._lock:
             self._counts.clear()
 
     def clear(self) -> None:
-        """Zero the counts, and drop what is stored."""
+        """Sets the counts to 0, and drops what is stored."""
         self._store = MemoryStore()
         self.reset()
 
@@ -116,7 +116,7 @@ class Tier:
         kind: str = "",
         times: int | None = None,
     ) -> Fault:
-        """Raise ``error``, by default an ``OSError``, in place of those operations on that kind, so many times."""
+        """Raises ``error``, by default an ``OSError``, in place of those operations on that kind, so many times."""
 
         def effect(data: bytes | None) -> None:
             raise OSError(f"a fault was injected into the {self.name} tier") if error is None else error
@@ -136,7 +136,7 @@ class Tier:
         return self._inject(Fault(effect, on, kind, times))
 
     def corrupt(self, *, kind: str = "", times: int | None = None) -> Fault:
-        """Answer reads with the first half of the bytes. What is stored stays whole."""
+        """Answers reads with the first half of the bytes. What is stored stays whole."""
         return self._inject(Fault(lambda data: data and data[: len(data) // 2], "get", kind, times))
 
     def _inject(self, fault: Fault) -> Fault:

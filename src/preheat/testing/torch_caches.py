@@ -61,7 +61,7 @@ class _TierBackend:
 
 
 class _BuildFolder(SharedState):
-    """One for the whole process: Inductor goes on using a kernel that it has loaded, and preheat reads its file."""
+    """Inductor's folder for all sandboxes. They share it, since preheat reads the files of kernels that stay loaded."""
 
     def __init__(self) -> None:
         self.path: Path | None = None

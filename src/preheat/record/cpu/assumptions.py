@@ -37,7 +37,7 @@ class Assumptions:
 
 @contextlib.contextmanager
 def watching(probes: bool) -> Iterator[Assumptions]:
-    """Reads each module that Inductor finishes."""
+    """Yields the assumptions of the modules that Inductor finishes in the block. They are filled in as it goes."""
     found = Assumptions()
     finish = CompiledFxGraph.post_compile
 

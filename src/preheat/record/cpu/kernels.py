@@ -52,7 +52,7 @@ def build_settings(label: str = "") -> dict[str, Any]:
 
 
 def _vector_features() -> set[str]:
-    """Inductor adds the extensions of this CPU's vector unit to its flags, whatever -march says."""
+    """Returns the CPU flags that Inductor's vector options require. It adds those whatever -march says."""
     asked = set(re.findall(r"-m(\S+)", cpu_vec_isa.pick_vec_isa().build_arch_flags().replace("_", "")))
     plain = {name.replace("-", "") for name in asked}
     return {flag for flag in target.cpu_features() if flag.replace("_", "") in plain}
@@ -65,7 +65,7 @@ def _features_built_for(label: str) -> set[str]:
             cpu |= _vector_features()
     if "amx_tile" not in cpu:
         return cpu
-    # Without the system's leave Inductor uses no AMX, and the code must not demand what its own machine refuses.
+    # Where the system denies AMX, Inductor uses none, so the code must not require it.
     return cpu | target.hidden_features() if target.obtain_amx() else {it for it in cpu if not it.startswith("amx")}
 
 
@@ -90,7 +90,10 @@ def current_target(binaries: list[bytes], on_gpu: bool = False, fixed_threads: b
 
 
 def _without_folders(binary: bytes) -> bytes:
-    """Blanks this machine's folders in messages and search paths. torch's libraries are loaded before any kernel."""
+    """Returns a binary with this machine's folders blanked in its messages and search paths.
+
+    The search paths are not needed, since torch's libraries are loaded before any kernel.
+    """
     folders = (cache_dir(), os.path.dirname(torch.__path__[0]), *map(sysconfig.get_config_var, ("INCLUDEPY", "LIBDIR")))
     for folder in sorted((os.fsencode(each) for each in folders if each), key=len, reverse=True):
         blank = b"/" + b"_" * (len(folder) - 1)
@@ -102,7 +105,7 @@ def _without_folders(binary: bytes) -> bytes:
 
 
 class KernelCache:
-    """Stands between Inductor and the compiler for one graph. In an ``attempt``, it builds nothing."""
+    """Gives Inductor the kernels of one graph from the store, and builds the rest unless ``attempt`` is given."""
 
     def __init__(self, cache: Cache | None, faults: list[StoreError], attempt: RecipeRun | None = None) -> None:
         self.cache = cache
@@ -117,7 +120,7 @@ class KernelCache:
         flags = {name: repr(value) for name, value in config.get_config_copy().items() if name.startswith("cpp.")}
         flags.pop("cpp.cxx")
         if self.attempt and self.attempt.recipe.threads:
-            # The builder had that count by its cores, not by this setting.
+            # The building machine had that count from its cores, so its key held the setting unchanged.
             flags["cpp.threads"] = repr(self._configured_threads)
         key = of_inputs(source, flags, str(cpu_vec_isa.pick_vec_isa()))
         if (stored := self._stored(key)) is not None:
@@ -154,7 +157,7 @@ class KernelCache:
         return None
 
     def digest(self, kernel: Any) -> ContentDigest:
-        """Takes a loaded kernel's binary into ``blobs``."""
+        """Returns the digest of a loaded kernel's binary, and adds the binary to ``blobs``."""
         digest = digest_of(kernel)
         if digest is None:
             binary = _without_folders(Path(kernel.__self__.__file__).read_bytes())

@@ -64,7 +64,7 @@ class _HeaderThread(threading.Thread):
             with self._starting:
                 if self._is_stopping:
                     raise InterruptedError("the process is ending")
-                # In a group of its own it is out of reach of a Ctrl-C, after which a notebook goes on.
+                # A process group of its own keeps Ctrl-C from ending it, since a notebook goes on after that.
                 self._compiler = subprocess.Popen(
                     command, stdin=quiet, stdout=quiet, stderr=quiet, env=dict(os.environ), process_group=0
                 )
@@ -77,7 +77,7 @@ class _HeaderThread(threading.Thread):
                 os.unlink(partial)
 
     def stop(self) -> None:
-        """Ends the compiler, and gives the thread a moment to remove its files. A fork has neither."""
+        """Ends the compiler, and gives the thread a moment to remove its files. In a forked child it does nothing."""
         if os.getpid() != self._owner:
             return
         with self._starting, contextlib.suppress(OSError):

@@ -104,7 +104,10 @@ def _forget_probes() -> None:
 
 
 def _rebuilding_broken_programs() -> contextlib.ExitStack:
-    """A test program that was cut short stays in torch's cache, and would fail every later probe."""
+    """Returns a context in which a test program that does not load is deleted and built again.
+
+    One that was cut short stays in torch's cache, and would fail every later probe.
+    """
     check, load = cpu_vec_isa.VecISA.check_build, cpu_vec_isa.VecISA._probe_load
     broken: list[str] = []
 

@@ -41,7 +41,7 @@ class Cpu:
     loader: Loader | None = _CpuLoader()
 
     def describe(self) -> str:
-        """Returns nothing: a target has fields of its own for the host."""
+        """Returns "", since a target has fields of its own for the host's CPU."""
         return ""
 
     def in_use(self) -> Sequence[int]:

@@ -19,7 +19,7 @@ DEVICES: tuple[Device, ...] = (HOST, Cuda())
 
 
 def loader_for(types: Iterable[str] = ()) -> Loader | None:
-    """Returns the lean loader's half for a graph on these types of device, or None if torch has to load the graph."""
+    """Returns the loader of kernels and constants for these types of device, or None if torch must load the graph."""
     beyond_host = set(types) - HOST.types
     return next((device.loader for device in DEVICES if beyond_host <= device.types), None)
 

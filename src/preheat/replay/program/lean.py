@@ -51,7 +51,7 @@ def _write_back(change: WriteBack, target: torch.Tensor, state: torch.Tensor) ->
 
 
 def _view(alias: Alias, steps: Any, base: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """``like`` again, as a view that autograd can follow back to ``base``."""
+    """Returns a tensor equal to ``like``, as a view that autograd can follow back to ``base``."""
     view = None
     if steps is not None:
         view = torch._C._functionalization.apply_view_meta_sequence(base, steps)
@@ -69,7 +69,7 @@ def _view(alias: Alias, steps: Any, base: torch.Tensor, like: torch.Tensor) -> t
 
 
 def _without_tokens(call: Boxed, count: int) -> Boxed:
-    """Tokens keep side effects in order while a graph is compiled. At run time they carry nothing."""
+    """Returns ``call`` without its tokens, which order side effects in a compile and carry nothing at run time."""
 
     def run(inputs: list[Any]) -> Sequence[Any]:
         inputs[:0] = [None] * count
@@ -79,7 +79,7 @@ def _without_tokens(call: Boxed, count: int) -> Boxed:
 
 
 def _without_autocast(call: Boxed) -> Boxed:
-    """The casts are in the graph already."""
+    """Returns ``call``, made to run with autocast off. The casts are in the graph already."""
 
     def run(inputs: list[Any]) -> Sequence[Any]:
         with torch._C._DisableAutocast():
@@ -102,6 +102,7 @@ def _without_grad(call: Boxed) -> Boxed:
 
 
 def _with_effects(call: Boxed, program: LeanProgram) -> Boxed:
+    """Returns ``call``, made to change its inputs, return views and set grad mode as the user's code did."""
     steps = [pickle.loads(alias.steps) if alias.steps else None for alias in program.aliases]
     kept = {change.input for change in program.write_backs}
     kept |= {alias.base for alias in program.aliases if alias.kind is not Base.VIEW_OF_RESULT}

@@ -1,4 +1,4 @@
-"""``preheat build``, inside the program: every thread builds ahead, and says how it fares."""
+"""The part of ``preheat build`` that runs inside the program."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from preheat.runtime.observe.rehearsers import Rehearsers
 
 
 class BuildAhead(WarmUp):
+    """A warm-up for all threads, which compiles whatever ``on_miss`` says and reports its results to the command."""
+
     is_build = True
 
     def __init__(self, results_file: str) -> None:
@@ -49,7 +51,7 @@ class BuildAhead(WarmUp):
             "prepared": [dataclasses.asdict(each) for each in self.prepared[prepared:]],
             "unprofiled": self.unprofiled[unprofiled:],
         }
-        # As it happens: a server's script may never end by itself.
+        # Reported at once, since a server's script may never end by itself.
         command_log.append(self._results_file, json.dumps(news).encode(), "the build was not told of a result")
 
 

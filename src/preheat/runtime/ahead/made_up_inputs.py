@@ -15,7 +15,7 @@ from preheat.runtime.observe.signatures import Parameters
 
 
 def _repeated(tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    """The real values, cut or repeated, so that token ids and indices stay valid."""
+    """Returns the tensor's values, cut or repeated to these sizes, so that token ids and indices stay valid."""
     if not tensor.numel():
         return tensor.new_zeros(sizes)
     if tensor.dim() != len(sizes):
@@ -71,7 +71,10 @@ class _Resizer:
         return self.made[id(value)] if id(value) in self.made else self._copy(value, source, depth)
 
     def _copy(self, value: Any, source: str, depth: int) -> Any:
-        """The call may change what it is given, as it does a key-value cache."""
+        """Returns a container or data object as a copy with resized contents, and any other value as it is.
+
+        It is copied since the call may change what it is given, as it does a key-value cache.
+        """
         is_data = _is_container(value) or any(
             _is_container(it.value) or signatures.has_sizes(it.value) or signatures.attributes(it.value)
             for it in signatures.children(value)
@@ -93,7 +96,7 @@ class _Resizer:
 def resized(
     parameters: Parameters, args: Sequence[Any], kwargs: Mapping[str, Any], signature: Signature
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Copies of the arguments, with the signature's sizes and numbers."""
+    """Returns copies of the arguments, with the signature's sizes and numbers."""
     resizer = _Resizer(signature)
     new_args = [resizer.of(value, parameters.source(index)) for index, value in enumerate(args)]
     new_kwargs = {name: resizer.of(value, parameters.source(name)) for name, value in kwargs.items()}

@@ -42,7 +42,7 @@ class _StoppingRegion(Region):
 
 @dataclass(frozen=True)
 class ExampleCall:
-    """A real call of a compiled function."""
+    """A real call of a compiled function, whose arguments are resized for made-up calls."""
 
     top: EntryFrame
     region: Region

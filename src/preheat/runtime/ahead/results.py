@@ -18,6 +18,8 @@ class Result(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Prepared:
+    """What became of one variant. ``share`` is its share of the profiled calls."""
+
     frame: str
     inputs: str
     static: bool

@@ -39,7 +39,7 @@ def _speed_up(call: ExampleCall, signature: Signature, static: Region) -> float:
 
 
 def try_static(call: ExampleCall, signature: Signature, cache: Cache) -> tuple[Result, str]:
-    """Builds and times a static variant, and stores it if it is faster. Returns the outcome and a word on it."""
+    """Builds and times a static variant, and stores it if it is faster. Returns the outcome and a remark on it."""
     identity, machine = call.top.counter.identity, (version.torch_build(), sorted(target.cpu_features()))
     options = sorted((name, it) for name, it in call.region.options.arguments.items() if isinstance(it, str | bool))
     lookup = of_inputs(tuple(identity), repr(signature), call.kind, options, machine, settings.current().target)

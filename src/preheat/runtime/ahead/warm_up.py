@@ -33,6 +33,7 @@ def _traces() -> int:
 
 
 def _outcome_since(before: counters.Stats) -> Result:
+    """Returns whether anything was compiled or confirmed since ``before``. If not, the outcome is "loaded"."""
     now = counters.stats()
     if _traces() - now.confirmed > before.compiles + before.graph_hits - before.confirmed:
         return Result.COMPILED
@@ -63,7 +64,7 @@ def _load_new_variant(call: ExampleCall, signature: Signature) -> None:
 
 
 class WarmUp:
-    """While a thread has one, the first call of each kind to a compiled function is preceded by its plan."""
+    """Prepares a function's planned variants before the first call of each kind that its thread makes to it."""
 
     # Whether to compile whatever on_miss says, and to try every signature of the histogram.
     is_build = False
@@ -176,6 +177,7 @@ class WarmUp:
             )
 
     def _general(self, call: ExampleCall, variant: Variant) -> tuple[Result, str]:
+        """Loads or compiles a general variant by calling it. Returns the outcome and a remark on it."""
         before, counted = _traces(), counters.stats()
         call.again(variant.typical)
         # Guards may split a variant. Its edges show most such splits, and its other signatures the rest.
@@ -198,6 +200,7 @@ class WarmUp:
         return _outcome_since(counted), ""
 
     def _static(self, call: ExampleCall, variant: Variant) -> tuple[Result, str]:
+        """Loads a static variant, or builds and times it. Returns the outcome and a remark on it."""
         call.again(variant.typical)
         if _has_static_variant(call, variant.typical):
             return Result.LOADED, ""
@@ -216,7 +219,7 @@ class WarmUp:
 
 
 def warm_up(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Prepared]:
-    """Load or build every variant that the job's profile calls for, and then call ``compiled(*args, **kwargs)``.
+    """Loads or builds every variant that the job's profile calls for, and then calls ``compiled(*args, **kwargs)``.
 
     The function is run on resized copies of the arguments for each variant.
     ExampleCall it under the grad mode and autocast that requests will have.

@@ -72,7 +72,7 @@ class CallCounter:
 
 
 def _held(code: types.CodeType, values: Mapping[str, Any], constants: bool, depth: int = 0) -> Iterator[Any]:
-    """Yields what tells a closure from its siblings: names, and the code objects of the functions in it."""
+    """Yields what tells a closure from others of the same code: names, and the code objects of the functions in it."""
     changing = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"} if constants else ()
     for name in code.co_freevars:
         value: Any = values.get(name)
@@ -89,7 +89,7 @@ def _held(code: types.CodeType, values: Mapping[str, Any], constants: bool, dept
 
 
 def _identity(frame: Frame, is_top: bool) -> FrameId:
-    """Returns a frame's name in the profile.
+    """Returns a frame's identity in the profile.
 
     Constants in cells count only for a top frame: an inner function's cells may hold this call's sizes.
     """
@@ -104,7 +104,7 @@ def _identity(frame: Frame, is_top: bool) -> FrameId:
 
 
 class EntryFrame:
-    """The frame that a compiled function starts in. Its calls are recorded before they enter it, however they fare."""
+    """The frame that a compiled function starts in. Its calls are counted on the way in, whether they hit or miss."""
 
     def __init__(self, function: Any, owner: Sequence[Any]) -> None:
         self.function = function
@@ -164,7 +164,7 @@ class _Frames(SharedState):
 
 
 class FrameCalls:
-    """Where a frame that has reached the callback is counted, and this call's signature."""
+    """The call counts of a frame that has reached the callback, and this call's signature."""
 
     def __init__(self, frame: Frame) -> None:
         entry = _Frames.get().entry_of(frame)
@@ -175,7 +175,7 @@ class FrameCalls:
 
     @lazy.attribute
     def signature(self) -> Signature:
-        """For a top frame it leaves out the cells, which the calls of that frame do not show."""
+        """This call's signature. A top frame's leaves out the cells, since they are not among its arguments."""
         free = () if self._is_inner else self._frame.f_code.co_freevars
         local = {name: value for name, value in self._frame.f_locals.items() if name not in free}
         with torch._C.DisableTorchFunction():

@@ -1,4 +1,4 @@
-"""Who makes made-up calls on a thread: ``warm_up()`` or ``preheat build``. Such calls are not counted."""
+"""Tracks who is making made-up calls on a thread: ``warm_up()`` or ``preheat build``. Such calls are not counted."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ class Parameters:
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
-    """The state of an object that may hold inputs, as a batch or a key-value cache does."""
+    """Returns the ``__dict__`` of an object that may hold inputs, such as a batch or a key-value cache, or None."""
     kind = type(value)
     if not kind.__dictoffset__ or issubclass(kind, (*_NOT_DATA, torch.Tensor)):
         return None
@@ -168,7 +168,7 @@ class ArgumentLayout:
         return (self, *itertools.chain.from_iterable(parts))
 
     def reader(self) -> Callable[[Any, Any], Reading | None]:
-        """A function that reads a call with this layout, and gives None for any other."""
+        """Returns a function that reads a call with this layout, and gives None for any other."""
         body = "\n        ".join([*self._lines, f"return (layout, {', '.join(self._reads)})"])
         exec(f"def read(args, kwargs):\n    try:\n        {body}\n    except Exception:\n        return", self._scope)
         read: Callable[[Any, Any], Reading | None] = self._scope["read"]
@@ -192,7 +192,7 @@ def _is_name(key: int | str) -> bool:
 
 
 def _is_usable(number: float) -> bool:
-    """A larger integer is no size, and may be an identifier that should not be kept."""
+    """Returns whether a number goes into a signature. A large integer may be an id, which should not be kept."""
     return abs(number) < 2**31 if isinstance(number, int) else math.isfinite(number)
 
 
@@ -220,7 +220,7 @@ class SignatureReader:
 
 
 def tensor_sources(local: Mapping[str, Any]) -> dict[int, str]:
-    """By the id of each tensor among a frame's locals, its name in a signature."""
+    """Returns the name in a signature of each tensor among a frame's locals, by the tensor's id."""
     with torch._C.DisableTorchFunction():
         layout = ArgumentLayout(Parameters(), (), local)
     pairs = zip(layout.values, layout.sources, strict=True)

@@ -28,7 +28,7 @@ class Skip:
 
 @dataclass(frozen=True)
 class Ready:
-    """The frame is to run as this process had already loaded it, or has now traced it."""
+    """The frame is to run a variant that this process had already loaded, or has just traced."""
 
     verdict: Verdict
 

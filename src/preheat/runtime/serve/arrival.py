@@ -1,4 +1,4 @@
-"""What a frame brings to the callback, and what its region was compiled with."""
+"""A frame that has reached the callback, and the options that it is to be compiled with."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class CompileOptions:
 
     @lazy.attribute
     def compiler(self) -> Compiler:
-        """Its first use imports Dynamo, and raises what torch.compile would for bad arguments."""
+        """Dynamo, set up with the arguments. Its first use imports Dynamo, and raises for bad arguments."""
         with Turn.get().changing_torch():
             dynamo_if_loaded.load()
             from preheat.record.compiler import Compiler

@@ -25,7 +25,7 @@ from preheat.runtime.serve.arrival import Arrival
 
 
 class Sharing(NamedTuple):
-    """What a lookup finds once this process has had its lease, and how a trace then shares its work."""
+    """The result of a lookup under the lease, and the functions by which a trace shares its work with others."""
 
     found: Found
     lease_graph: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -40,9 +40,9 @@ def shared(arrival: Arrival, miss: Miss, lease_key: str | None) -> Iterator[Shar
         return
     with contextlib.ExitStack() as held:
         lease = held.enter_context(stores.lease(lease_key, ranks.longest_wait()))
-        # Frames that differ may yet have one graph. A holder that was too slow once is not waited for again.
+        # Graphs have leases too, since two frames may have one graph. After one timeout, nothing is waited for.
         for_graph = functools.partial(stores.lease, wait=ranks.longest_wait())
-        # Even without a wait: the holder may have finished since the first look.
+        # Look again even if there was no wait, since a holder may have finished after the first lookup.
         yield Sharing(
             search.find_new(arrival, miss), contextlib.nullcontext if lease.timed_out else for_graph, held.close
         )
@@ -88,7 +88,7 @@ def _adopt(arrival: Arrival, miss: Miss, request: CompileRequest, traced: TraceR
         faults.or_warn(lambda: guidance.learn(arrival.calls, request.steering, earlier, traced.seen_sizes))
         variants.register(arrival, traced.verdict, traced.entry, miss.candidates)
     if traced.key:
-        # Should this process bind the entry later, for other objects, that is no further variant.
+        # If this process binds the entry later for other objects, that must not count as a hit.
         arrival.state.note_served(traced.key, None)
 
 

@@ -1,4 +1,4 @@
-"""Serves a frame that only an entry of an older recorder fits: by one trace, whose result is stored in its place.
+"""Serves a frame that only an entry of an older recorder fits. It is traced once, and the result replaces the entry.
 
 The trace *confirms* the entry if all the native code that it needs is stored. If not, the frame has missed.
 """

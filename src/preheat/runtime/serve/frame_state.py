@@ -27,7 +27,9 @@ class _DatedCandidates(NamedTuple):
 
 
 class FrameState:
-    """The evaluator keeps it beside the code's variants, so ``torch.compiler.reset()`` discards it.
+    """The entries that one code object has listed, loaded and missed.
+
+    The evaluator keeps it beside the code's variants, so ``torch.compiler.reset()`` discards it.
 
     Its lock is held for a few operations on its own tables, and never while a store is read or other code runs.
     """

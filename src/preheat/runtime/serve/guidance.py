@@ -1,4 +1,4 @@
-"""Between the profile and one compile: what the compile is told, and what it adds to the profile."""
+"""Steers a compile by the profile, and adds to the profile what the compile has found."""
 
 from __future__ import annotations
 

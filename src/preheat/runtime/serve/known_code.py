@@ -23,7 +23,7 @@ class _KnownCode(SharedState):
 
 
 def mark_top(code: CodeType) -> None:
-    """Notes that the user asked for this code to be compiled. It then is, even with no tensor in sight."""
+    """Notes that the user asked for this code to be compiled, so that it is even if it shows no sign of tensors."""
     _KnownCode.get().tops[id(code)] = code
 
 

@@ -128,7 +128,7 @@ class _Refusal(Policy):
     """Ends the call with an error."""
 
     def needs_turn(self, miss: Miss) -> bool:
-        # An error cannot be taken back, so the miss has to be certain.
+        # A doubtful miss is looked up again first, since an error cannot be taken back.
         return miss.is_doubtful
 
     @abc.abstractmethod

@@ -45,7 +45,7 @@ class Region:
         self._states: weakref.WeakValueDictionary[int, FrameState] = weakref.WeakValueDictionary()
 
     def serve(self, arrival: Arrival) -> Verdict:
-        """The main path: looks the frame up, and lets the policy decide what comes of that."""
+        """Looks the frame up, and lets the policy decide what comes of that. This is the main path."""
         policy = self.policy()
         found = search.find(arrival, policy.max_listing_age)
         match policy.on_miss(arrival, found) if isinstance(found, Miss) else found:

@@ -34,7 +34,10 @@ def find_new(arrival: Arrival, miss: Miss) -> Found:
 
 @contextlib.contextmanager
 def turn_to_trace(arrival: Arrival, miss: Miss) -> Iterator[Found]:
-    """Waits until no other thread traces, and yields what a lookup finds by then. With a miss comes the turn."""
+    """Waits until no other thread traces, and yields what a lookup finds by then.
+
+    If that is a miss, this thread holds the turn for the block.
+    """
     turn, pause = Turn.get(), _FIRST_PAUSE
     found: Found = miss
     while isinstance(found, Miss):
@@ -101,7 +104,7 @@ class _Search:
         return self._first_fit() if any(it.key not in known for it in self._candidates.all) else None
 
     def _came_near(self) -> bool:
-        """Returns whether an entry was turned down by a test that reads the state of the process."""
+        """Returns whether any entry got as far as a test that reads the state of the process."""
         return self._candidates is not None and self._query.has_read_state
 
     def _readmitted(self) -> Ready | None:

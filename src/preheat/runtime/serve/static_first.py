@@ -36,7 +36,7 @@ def _is_static(candidate: Candidate) -> bool:
 
 
 def has_unconfirmed_static(candidates: Candidates, signature: Signature) -> bool:
-    """Says whether an older recorder stored a static variant for these sizes, which no entry replaces yet."""
+    """Returns whether an older recorder stored a static variant for these sizes, which no entry replaces yet."""
     for each in candidates.all:
         if each.is_older and _is_static(each) and not each.shortfalls and not candidates.is_replaced(each):
             with contextlib.suppress(Damaged):
@@ -46,7 +46,7 @@ def has_unconfirmed_static(candidates: Candidates, signature: Signature) -> bool
 
 
 class DynamicVariant:
-    """A variant that is loaded, and the stored static ones that it gives way to."""
+    """A loaded variant with dynamic sizes, which turns down the sizes that static variants are stored for."""
 
     def __init__(self, guards: Any, entry: Entry) -> None:
         self._guards = guards

@@ -10,7 +10,7 @@ from preheat.process import SharedState
 
 
 class Turn(SharedState):
-    """Tracing patches torch for every thread. So this also tells a lookup whether it may have seen such patches."""
+    """Lets one thread trace at a time, and tells a lookup whether it may have seen the patches that a trace makes."""
 
     def __init__(self) -> None:
         # How often a thread has finished changing torch.

@@ -1,4 +1,4 @@
-"""Makes a variant that was loaded or traced one of this process's."""
+"""Registers and counts the variants that this process has loaded or traced."""
 
 from __future__ import annotations
 

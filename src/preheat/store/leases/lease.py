@@ -1,4 +1,4 @@
-"""Lets one process do a piece of work while the others wait for its result. It saves time, and guards nothing."""
+"""Lets one process do a piece of work while the others wait for its result. No result depends on it for being right."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Lock(Protocol):
     def claim(self) -> Claim: ...
 
     def pause(self, seconds: float) -> None:
-        """Return when another claim is worth making, and after ``seconds`` at the latest."""
+        """Returns when another claim is worth making, and after ``seconds`` at the latest."""
 
     def renew(self) -> None: ...
 
@@ -51,7 +51,7 @@ class _Held(SharedState):
 
 
 class Lease:
-    """On entry, exactly one of three things is so.
+    """A context that waits for any other holder of a key. On entry, exactly one of three things is so.
 
     ``held``: go ahead. Neither ``held`` nor ``timed_out``: a holder has finished, so look for its result.
     ``timed_out``: ``wait`` seconds have passed. In each case ``waited`` says whether there was another holder.

@@ -1,4 +1,4 @@
-"""Chooses where a lease is taken: as far out as its result will be shared."""
+"""Chooses where a lease is taken: in the remote store if the result will be uploaded, and else in the local one."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _shared_lock(remote: Remote, name: str, expiry: float) -> Lock | None:
 def lease(
     name: str, local: DirectoryStore | None, remote: Remote | None, wait: float, expiry: float = EXPIRY_SECONDS
 ) -> Lease:
-    """``local`` is None if it cannot be written."""
+    """Returns a lease in the widest store that can hold it. ``local`` is None if it cannot be written."""
     if remote is not None and (lock := _shared_lock(remote, name, expiry)) is not None:
 
         def call(step: Callable[[], Any], longer: float) -> Any:

@@ -19,7 +19,7 @@ def _variable(*names: str) -> str | None:
 
 
 class AwsSetup:
-    """Making one imports what is needed. Only ``arguments`` can be slow, or use the network."""
+    """The AWS configuration for one store. Creating it does the imports, and only ``arguments`` can use the network."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._options = dict(options)
@@ -38,7 +38,7 @@ class AwsSetup:
                 self._session = botocore.session.Session(profile=self._profile)
 
     def arguments(self) -> tuple[dict[str, str], Any]:
-        """obstore's configuration, and its credential provider if any."""
+        """Returns obstore's configuration, and its credential provider if any."""
         profile = self._profile_settings()
         services = self._session.full_config.get("services", {}).get(profile.get("services"), {}) if profile else {}
         found = {
@@ -82,7 +82,7 @@ class AwsSetup:
 
 
 def region_of(bucket: str, endpoint: str | None, timeout: float) -> str | None:
-    """S3 names a bucket's region in its answer to any request, even a refused one."""
+    """Returns a bucket's region, or None. S3 names it in its answer to any request, even a refused one."""
     import urllib.error
     import urllib.request
 

@@ -59,7 +59,7 @@ def _fault(error: Exception) -> Exception:
 
 
 class CloudStore:
-    """The URL's options are obstore's own for that service, and ``profile`` for S3."""
+    """A store in a bucket. The URL's options are obstore's own for that service, and ``profile`` for S3."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self._url = url
@@ -78,7 +78,7 @@ class CloudStore:
         self._aws = aws.AwsSetup(self._options) if self._relay() is None and self._scheme == "s3" else None
 
     def _relay(self) -> Any:
-        """In a forked child, a new process that makes the requests for it."""
+        """Returns the process that makes the requests of a forked child, or None if this process is no such child."""
         if (pid := os.getpid()) == _importing_pid:
             return None
         if pid not in self._relays:
@@ -124,7 +124,7 @@ class CloudStore:
         return self._ask(request)
 
     def _follow_bucket(self, failed: Any) -> bool:
-        """Go to the bucket's own region, once, as the AWS tools do."""
+        """Switches to the bucket's own region, once, as the AWS tools do. Returns whether to try the request again."""
         with self._lock:
             if self._region is None:
                 self._region = aws.region_of(self._bucket, self._endpoint, self._timeout) or ""

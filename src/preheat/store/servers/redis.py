@@ -80,7 +80,7 @@ def _fault(error: Exception) -> Exception:
 
 @contextlib.contextmanager
 def _translated() -> Iterator[None]:
-    """A reply of the wrong shape can raise anything, in the client or here."""
+    """Turns any error in the block into a store's. A reply of the wrong shape can raise anything."""
     try:
         yield
     except StoreError:
@@ -90,7 +90,7 @@ def _translated() -> Iterator[None]:
 
 
 class RedisStore:
-    """The URL takes ``expire`` and ``prefix`` beside the client's own options."""
+    """A store in Redis. The URL takes ``expire`` and ``prefix`` beside the client's own options."""
 
     def __init__(self, url: str, timeout: float, readonly: bool = False) -> None:
         self._timeout = timeout
