@@ -19,18 +19,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from preheat.compat import evaluator
+from preheat.compat import call_stack, evaluator
 from preheat.replay import frames
 from preheat.replay.bytecode import is_replayed
 from preheat.replay.identity.fingerprint import is_torch_name, module_name
 from preheat.replay.report_hooks import ReportHooks
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_EVALUATOR = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
-_MODULE = os.path.join(_TORCH, "nn", "modules", "module.py")
-# Holds the frame that Dynamo starts from when it is given one of torch's own modules.
-_STAND_IN = os.path.join(_TORCH, "_dynamo", "external_utils.py")
 _DEEPEST_CHAIN = 6
 # A frame that has run for this long is taken not to be a destructor or hook inside an operator.
 _SETTLED_NANOSECONDS = 5_000_000
@@ -78,13 +73,13 @@ def _main_package() -> str:
 def origin_of(frame: FrameType) -> Origin:
     """Returns whose file a frame's code is in."""
     file = frame.f_code.co_filename
-    if file == _EVALUATOR:
+    if file == call_stack.WRAPPERS_FILE:
         return Origin.WRAPPERS
-    if file == _MODULE:
+    if file == call_stack.MODULE_FILE:
         return Origin.MODULE
-    if file == _STAND_IN or frames.is_trampoline(frame):
+    if file == call_stack.STAND_IN_FILE or frames.is_trampoline(frame):
         return Origin.LIBRARY
-    if file.startswith((_TORCH, "<frozen ")) or frames.is_own_file(file):
+    if file.startswith((call_stack.TORCH_FOLDER, "<frozen ")) or frames.is_own_file(file):
         return Origin.OTHER
     if file.startswith("<"):
         return Origin.STRING
@@ -189,7 +184,7 @@ class Follower:
         if self._origins.get(code.co_filename) is Origin.OTHER and code.co_name != "<module>" and not is_wrapper:
             return None
         if time.time_ns() > self.due and not self.sites[self._current].importing:
-            is_safe = is_wrapper or code.co_name in ("_wrapped_call_impl", "compile_wrapper")
+            is_safe = is_wrapper or code.co_name in (call_stack.MODULE_CALL, call_stack.COMPILE_WRAPPER)
             self._when_due(frame.f_back if is_safe else None)
             if frame.f_back is not None and frame.f_back.f_trace is None:
                 self._wait_for_safe_line(frame.f_back)
@@ -221,9 +216,15 @@ class Follower:
             return self._until_return(frame, Site(importing=True))
         if origin is Origin.LIBRARY and site.compiled:
             return self._by_line(frame, is_own=False)
-        if frame.f_code is self._hooks.call_wrapper or (origin is Origin.WRAPPERS and name == "compile_wrapper"):
+        if frame.f_code is self._hooks.call_wrapper or (
+            origin is Origin.WRAPPERS and name == call_stack.COMPILE_WRAPPER
+        ):
             return self._until_return(frame, site._replace(compiled=True, disabled=""))
-        if origin is Origin.WRAPPERS and name == "_fn" and (disabled := _disabled_name(frame.f_locals.get("fn"))):
+        if (
+            origin is Origin.WRAPPERS
+            and name == call_stack.DISABLE_WRAPPER
+            and (disabled := _disabled_name(frame.f_locals.get("fn")))
+        ):
             return self._until_return(frame, site._replace(disabled=site.disabled or disabled))
         return None
 

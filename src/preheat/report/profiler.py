@@ -12,6 +12,7 @@ import torch
 from torch._C import _autograd, _profiler
 
 from preheat.compat import dynamo_if_loaded
+from preheat.compat.call_stack import PLAIN_CALLERS, TORCH_FOLDER
 from preheat.fx import GraphError, operator_flops
 from preheat.fx.operators import has_formula
 from preheat.replay.bytecode import is_replayed
@@ -22,12 +23,6 @@ COMPILING = "preheat compiling"
 NODE = "autograd::engine::evaluate_function: "
 
 _CPU = {_profiler.ProfilerActivity.CPU}
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-# The parts of torch that call the user's code without being inside an operator.
-_PLAIN_CALLERS = tuple(
-    _TORCH + name.replace("/", os.sep)
-    for name in ("nn/", "optim/", "amp/", "distributed/", "multiprocessing/", "utils/_contextlib", "utils/data/")
-) + tuple(os.path.join(_TORCH, "_dynamo", name) for name in ("eval_frame.py", "external_utils.py"))
 
 mark = _profiler._RecordFunctionFast
 collect = _autograd._enable_record_function
@@ -63,7 +58,7 @@ def can_restart(frame: FrameType) -> bool:
         return False
     rewritten = dynamo_if_loaded.rewritten_code()
     for code in (each.f_code for each in stack_of(frame)):
-        if code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_PLAIN_CALLERS):
+        if code.co_filename.startswith(TORCH_FOLDER) and not code.co_filename.startswith(PLAIN_CALLERS):
             return False
         # torch keeps an event open around each frame that runs rewritten code.
         if code in rewritten or is_replayed(code):
