@@ -1,10 +1,20 @@
+import compileall
+import contextlib
 import functools
 import os
 
 import pytest
 from support import ForkServer, Project
 
+import preheat
+
 pytest_plugins = ["support.servers"]
+
+
+def pytest_sessionstart():
+    # The programs write no bytecode, so each of a thousand runs would compile preheat's source again.
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        compileall.compile_dir(preheat.__path__[0], quiet=2)
 
 
 @pytest.fixture(scope="session")
@@ -16,10 +26,9 @@ def torch_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fork_server(torch_cache):
-    start = functools.cache(lambda: ForkServer(torch_cache))
-    yield start
-    if start.cache_info().currsize:
-        start().close()
+    """Gives a function that returns the server with or without Dynamo. Each starts when it is first asked for."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda dynamo: stack.enter_context(contextlib.closing(ForkServer(torch_cache, dynamo))))
 
 
 @pytest.fixture

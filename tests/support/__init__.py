@@ -12,6 +12,9 @@ from pathlib import Path
 
 PRELUDE = """\
 import dataclasses, json, os, sys
+if "torch" not in sys.modules:  # Looking for garbage among torch's objects takes a third of a new process's time.
+    __import__("gc").set_threshold(100_000)
+    __import__("atexit").register(__import__("gc").freeze)
 import torch, preheat
 import torch.nn.functional as F
 from torch import nn
@@ -92,10 +95,10 @@ class Run:
 
 
 class ForkServer:
-    def __init__(self, torch_cache):
+    def __init__(self, torch_cache, dynamo=True):
         environment = clean_environment() | {"TORCHINDUCTOR_CACHE_DIR": str(torch_cache)}
         self.process = subprocess.Popen(
-            [sys.executable, str(Path(__file__).with_name("forkserver.py"))],
+            [sys.executable, str(Path(__file__).with_name("forkserver.py")), *["dynamo"] * dynamo],
             env=environment | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -143,10 +146,10 @@ class Project:
             environment[f"PREHEAT_{name.upper()}" if name.islower() else name] = str(value)
         return environment
 
-    def run(self, *argv, compiler=True, check=True, **variables):
-        """Runs the program in a fork, which has Dynamo imported."""
+    def run(self, *argv, compiler=True, check=True, dynamo=True, **variables):
+        """Runs the program in a fork, which has torch imported, and Dynamo too unless ``dynamo`` is False."""
         job = {"argv": argv or ["app.py"], "folder": self.folder, "compiler": compiler}
-        run = self.fork_server().run(**job, environment=self.environment(compiler, **variables))
+        run = self.fork_server(dynamo).run(**job, environment=self.environment(compiler, **variables))
         return run.succeeded() if check else run
 
     def start(self, *argv, compiler=True, **variables):

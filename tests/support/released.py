@@ -1,5 +1,6 @@
 """Runs an earlier release of preheat, taken from the repository's history."""
 
+import compileall
 import io
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ def unpack(commit, folder):
         pytest.skip(f"the released code needs a clone that has commit {commit}: {archive.stderr.decode().strip()}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
+    compileall.compile_dir(folder / "src", quiet=2)
     return folder / "src"
 
 
