@@ -27,7 +27,7 @@ MAGIC = b"PHR"
 # The highest version that this release reads.
 VERSION = 2
 # Rises with each change to the rules that decide what an entry must check.
-RECORDER = 2
+RECORDER = 3
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -21,7 +21,7 @@ class Containment:
 
     @contextlib.contextmanager
     def step(self, required: bool = True) -> Iterator[None]:
-        """The one boundary of the cold path. ``fatal`` says whether the entry needs this step."""
+        """The one boundary of the cold path. ``required`` says whether the entry needs this step."""
         try:
             yield
         except NotReplayable as reason:

@@ -89,8 +89,8 @@ def test_load_run_save_keeps_what_was_loaded_and_never_used(preheat_sandbox, rea
 
 
 def test_a_recorder_holds_each_thing_once_and_knows_what_is_new():
-    process = bundle.recorder()
-    assert process.keys() == {} and not process.has_new()
+    whole = bundle.recorder()
+    assert whole.keys() == {} and not whole.has_new()
     outer = stored_frame("outer")
     with bundle.Recorder() as scoped:
         inner = stored_frame("inner")
@@ -102,9 +102,9 @@ def test_a_recorder_holds_each_thing_once_and_knows_what_is_new():
         assert not scoped.has_new() and scoped.keys()["profiles"] == [profile]
     stored_frame("later")
     assert scoped.keys()["entries"] == [inner] and not scoped.has_new()
-    assert bundle.recorder() is process and process.has_new() and {outer, inner} < set(process.keys()["entries"])
-    process.clear()
-    assert process.keys() == {} and not process.has_new()
+    assert bundle.recorder() is whole and whole.has_new() and {outer, inner} < set(whole.keys()["entries"])
+    whole.clear()
+    assert whole.keys() == {} and not whole.has_new()
 
 
 def test_a_failed_save_leaves_everything_new(tmp_path):

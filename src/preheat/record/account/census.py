@@ -43,6 +43,8 @@ class Seen:
     paths: dict[int, None] = field(default_factory=dict)
     # Whether Dynamo got hold of it by some way that it did not write down.
     lacks_source: bool = False
+    # Whether Dynamo met it on a second path, and went on reading its parts by the first.
+    is_merged: bool = False
 
 
 def _root(source: Any) -> Any:
@@ -86,7 +88,11 @@ class Census:
             return tracker.peek_value()
         if id(tracker) in self._real:
             return self._real[id(tracker)]
-        return tracker.as_python_constant() if tracker.is_python_constant() else NOT_CONSTANT
+        try:
+            return tracker.as_python_constant() if tracker.is_python_constant() else NOT_CONSTANT
+        except AttributeError:
+            # It has parts that only a running tracer could wrap, so the trace never took it as a constant.
+            return NOT_CONSTANT
 
     def seen_through(self, tracker: Any) -> Seen | None:
         return self.objects.get(id(self._real.get(id(tracker.unwrap()), NOT_CONSTANT)))
@@ -171,7 +177,10 @@ class Census:
             if depth is Depth.SHAPE and (_has_parts_without_source(tracker) or id(tracker) in sightings.unwrapped):
                 depth = Depth.WHOLE
             if depth is not Depth.UNREAD:
-                self._real.setdefault(id(tracker), self._with_source(source, value, depth))
+                found = self._with_source(source, value, depth)
+                if id(tracker) in self._real:
+                    self._note_merged(self._real[id(tracker)], found)
+                self._real.setdefault(id(tracker), found)
         wrapped = {(id(tracker), id(value)) for _, value, tracker in sightings.wrapped}
         for tracker in sightings.trackers:
             if depths[type(tracker)] is not Depth.UNREAD:
@@ -180,8 +189,27 @@ class Census:
         for source in sightings.peeked:
             if source not in read and (path := self.path_of_source(source)) is not None:
                 self.at(self.table.add("type({0})", path), Depth.WHOLE)
+        self._read_hashed()
         for value in sightings.unsourced.values():
             self.without_source(value)
+
+    def _note_merged(self, first: Any, second: Any) -> None:
+        for seen in filter(None, (self.objects.get(id(first)), self.objects.get(id(second)))):
+            seen.is_merged = True
+            if first is not second:
+                seen.depth = Depth.WHOLE  # The paths make it anew, so no identity can tie them together.
+
+    def _read_hashed(self) -> None:
+        """Accounts for the classes, functions and tuples of them that Dynamo used as keys, with no guard."""
+        opened = {use.tracker.source for use in self.sightings.containers.dicts.values() if use.is_opened}
+        for tracker in self.sightings.hashed.values():
+            source = tracker.source
+            # Wrapping a dict hashes all its keys. If the trace only looked some up, it is asked for those again.
+            if tracker.is_realized() or (isinstance(source, sources.ConstDictKeySource) and source.base not in opened):
+                continue
+            value = self._with_source(source, tracker.peek_value(), Depth.SHAPE)
+            for index, item in enumerate(value if isinstance(value, tuple) else ()):
+                self._with_source(sources.GetItemSource(source, index), item, Depth.SHAPE)
 
     def _read_fields(self, tracker: Any, depth: Depth, wrapped: set[tuple[int, int]]) -> None:
         held = vars(tracker)

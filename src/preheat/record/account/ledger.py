@@ -102,7 +102,7 @@ class _Ledger:
         for seen in list(census.objects.values()):
             if id(seen.value) in self.module_tables and seen.depth < Depth.WHOLE and not changes_tables:
                 continue
-            has_identity = id(seen.value) in compared or not isinstance(seen.value, _NO_IDENTITY)
+            has_identity = seen.is_merged or id(seen.value) in compared or not isinstance(seen.value, _NO_IDENTITY)
             for number, path in enumerate(seen.paths):
                 if has_identity:
                     self.guards.note_identity(path)

@@ -18,7 +18,7 @@ import torch
 
 from preheat.errors import NotReplayable
 from preheat.record.guards.paths import PathTable, as_source, escaped
-from preheat.replay.identity.fingerprint import by_name, cells, literal
+from preheat.replay.identity.fingerprint import by_name, cells, is_wrapper, literal
 from preheat.replay.identity.origins import home_of, is_compiler, is_fixed
 from preheat.replay.identity.outline import SEQUENCES, attributes, typing_parts
 
@@ -100,7 +100,8 @@ def parts_of(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
     if kind is types.FunctionType:
         for name in ("__defaults__", "__kwdefaults__", "__code__", *({"__annotations__"}.intersection(names))):
             yield f"{{0}}.{name}", getattr(value, name)
-        for name, held in cells(value).items():
+        # Dynamo goes around a compiled function's wrapper, by the marks in its __dict__.
+        for name, held in () if is_wrapper(value) else cells(value).items():
             yield f"{{0}}.__closure__[{value.__code__.co_freevars.index(name)}].cell_contents", held
     else:
         yield "type({0})", kind

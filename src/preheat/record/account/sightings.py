@@ -17,6 +17,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import builder, functions, object_protocol
 from torch._dynamo.variables.base import VariableTracker, VariableTrackerMeta
+from torch._dynamo.variables.hashable import HashableTracker
 
 from preheat.compat import dynamo, patches
 from preheat.compat.evaluator import Frame
@@ -54,6 +55,8 @@ class Sightings:
     unwrapped: dict[int, Any] = field(default_factory=dict)
     # The sources of objects that Dynamo looked at without wrapping them, to see if they have ``__torch_function__``.
     peeked: list[Any] = field(default_factory=list)
+    # Trackers that were used as keys before their objects had been wrapped.
+    hashed: dict[int, Any] = field(default_factory=dict)
     # The pairs of trackers that ``is`` was applied to.
     compared: list[tuple[Any, ...]] = field(default_factory=list)
     # A tracker, and an attribute that it was asked for, by the tracker's id and the name.
@@ -83,6 +86,7 @@ class Sightings:
         calls.hook(builder.VariableBuilder.__call__, self._wrapping)
         calls.hook(builder.SourcelessBuilder.create, lambda tracer, value: self._without_source(value))
         calls.hook(variables.LazyVariableTracker.peek_value, lambda tracker: self.peeked.append(tracker.source))
+        calls.hook(HashableTracker.__init__, self._hashing)
         calls.hook(variables.ConstantVariable.create, self._constant)
         calls.hook(InstructionTranslatorBase.IS_OP, self._comparing)
         calls.hook(InstructionTranslatorBase.BINARY_OP, self.containers.note_operator)
@@ -138,6 +142,10 @@ class Sightings:
         if not issubclass(type(value), VariableTracker):
             self.unsourced[id(value)] = value
             self._note(value)
+
+    def _hashing(self, key: Any, tracker: Any) -> None:
+        if type(tracker) is variables.LazyVariableTracker:
+            self.hashed[id(tracker)] = tracker
 
     def _constant(self, value: Any) -> None:
         if issubclass(type(value), list | set | frozenset):

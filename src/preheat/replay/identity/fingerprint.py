@@ -266,7 +266,7 @@ class Fingerprinter:
     def _describe(self, value: Any) -> str:
         value = without_dynamo_patch(value)
         kind = type(value)
-        if kind is types.FunctionType and "_is_torch_compile" in value.__dict__ and _is_wrapper(value):
+        if kind is types.FunctionType and "_is_torch_compile" in value.__dict__ and is_wrapper(value):
             return self.composite(
                 value, {"compiled": self._member(value.__dict__["_torchdynamo_orig_callable"])}, "wrapper"
             )
@@ -371,8 +371,8 @@ class Fingerprinter:
         return name_of(value if isinstance(value, type) else type(value))
 
 
-def _is_wrapper(function: types.FunctionType) -> bool:
-    """functools.wraps copies the marks of a compiled function to whatever wraps it in turn."""
+def is_wrapper(function: types.FunctionType) -> bool:
+    """Returns True for a compiled or disabled function, and False for one that functools.wraps gave the same marks."""
     return function.__dict__.get("_torchdynamo_wrapper_id") == id(function)
 
 
