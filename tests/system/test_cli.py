@@ -3,6 +3,9 @@ import signal
 
 import pytest
 from support import finish
+from support.profiles import shapes
+
+from preheat import profile
 
 SHOW = """
 import json, os, sys
@@ -77,3 +80,22 @@ def test_stats_ls_why_and_doctor_tell_what_happened(project):
     refused = project.cli("doctor", check=False)
     assert refused.status == 1 and "trust_dir" in refused.stdout
     assert json.loads(project.cli("stats", "--trust-dir", "--reset", "--json").stdout)["compiles"] == 0
+
+
+def test_profile_commands_import_merge_export_and_reset(project):
+    for name, sizes in (("a", (2, 3)), ("b", (2, 5))):
+        profile.write(shapes({sizes: 4}, run=name, rank="ab".index(name)), project.folder / f"{name}.json")
+    (project.folder / "bad.json").write_text("{")
+    refused = project.cli("profile", "import", "a.json", "bad.json", check=False)
+    assert refused.status == 1 and "bad.json: line 1" in refused.stderr and not project.files()
+    project.cli("profile", "import", "a.json", "b.json", "a.json")
+    project.cli("profile", "export", "all.json")
+    merged = project.cli("profile", "merge", "b.json", "a.json").stdout
+    assert merged == (project.folder / "all.json").read_text() and json.loads(merged)["job"] == "app"
+    shown = project.cli("profile", "show").stdout
+    assert "app.f: 8 calls on 2 ranks" in shown and "[2, ?]" in shown and shown.count("50%") == 2
+    assert [it["inputs"] for it in project.cli("profile", "plan", "--rank", "1", "--json").json] == ["x=[2, 5]"]
+    assert project.cli("profile", "export", "--dynamic-sources").stdout == "L['x']:1\n"
+    assert project.cli("profile", "diff", "a.json", "--json").json[0]["uncovered"] == 0.5
+    project.cli("profile", "reset")
+    assert "no profiles" in project.cli("profile", "show", check=False).stderr

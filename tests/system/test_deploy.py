@@ -178,3 +178,13 @@ def test_a_large_bundle_is_streamed(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks" / "large_bundle.py"
     command = [sys.executable, script, "--size", "150MB", "--limit", "100MB", "--folder", tmp_path]
     assert "within 100 MB" in finish(subprocess.Popen(command, stdout=-1, stderr=-1, text=True)).succeeded().stdout
+
+
+def test_what_is_compiled_over_a_read_only_store_can_be_saved(project):
+    project.write("""
+        torch.compile(lambda x: x + 1)(data(4))
+        if not VERSION: preheat.bundle.save("model.bundle")
+    """).run(readonly=1)
+    assert not project.store.exists()
+    project.cli("import", "model.bundle")
+    assert project.run(VERSION=1, compiler=False).served == {"direct_hits": 1}

@@ -318,13 +318,3 @@ def test_a_store_that_fails_at_any_write_is_left_as_it_was(preheat_sandbox):
             return before
 
         assert preheat_sandbox.on_new_machine(load_both, local=store).value == everything(store)
-
-
-def test_what_is_compiled_over_a_read_only_store_can_be_saved(project):
-    project.write("""
-        torch.compile(lambda x: x + 1)(data(4))
-        if not VERSION: preheat.bundle.save("model.bundle")
-    """).run(readonly=1)
-    assert not project.store.exists()
-    project.cli("import", "model.bundle")
-    assert project.run(VERSION=1, compiler=False).served == {"direct_hits": 1}

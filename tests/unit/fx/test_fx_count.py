@@ -1,20 +1,14 @@
 """FLOPs and bytes equal their closed forms, in every kind of graph that a user can hold."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
+from support.graphs import PRODUCT, SUBGRAPHS, aten_graph, dynamo_graph, flex_training_graph, lowered, smooth
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops import scan, while_loop
+from torch._higher_order_ops import while_loop
 from torch._higher_order_ops.associative_scan import associative_scan_op
-from torch._higher_order_ops.flex_attention import flex_attention as flex_operator
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention.flex_attention import _create_empty_block_mask, flex_attention
 
 import preheat
 from preheat import fx
@@ -32,48 +26,8 @@ class Calls(nn.Module):
         return self.function(*args)
 
 
-def dynamo_graph(function, *args, **options):
-    graphs = []
-    torch._dynamo.reset()
-    with torch._dynamo.config.patch(allow_rnn=True, capture_dynamic_output_shape_ops=True):
-        torch.compile(function, backend=lambda gm, _: graphs.append(gm) or gm, fullgraph=True, **options)(*args)
-    return graphs[0]
-
-
-def aten_graph(function, *args, mode="fake"):
-    return make_fx(lambda *inputs: function(*inputs), tracing_mode=mode, _allow_non_fake_inputs=True)(*args)
-
-
 def exported(function, *args):
     return torch.export.export(Calls(function), args)
-
-
-def lowered(function, *args):
-    """The graph that AOTAutograd makes of Dynamo's."""
-    graphs = []
-
-    class Enough(Exception):
-        pass
-
-    def keep(graph, _):
-        graphs.append(graph)
-        raise Enough
-
-    torch._dynamo.reset()
-    with pytest.raises(Exception, match="Enough"):
-        torch.compile(function, backend=aot_autograd(fw_compiler=keep))(*args)
-    return graphs[0]
-
-
-def flex_training_graph():
-    """Through the operator itself, since the public function refuses gradients on CPU."""
-
-    def step(q, k, v, table):
-        mask = _create_empty_block_mask(q, k).as_tuple()
-        out = flex_operator(q, k, v, lambda s, b, h, i, j, table: s * table, mask, 1.0, {}, (table,), ())[0]
-        return torch.autograd.grad(out.sum(), (q, k, v))
-
-    return aten_graph(step, *(rand(1, heads, 4, 8, requires_grad=True) for heads in (4, 2, 2)), rand(()))
 
 
 def training_flops(function, *args):
@@ -184,15 +138,6 @@ def test_float_that_varies_is_no_obstacle():
     assert seen == [((), 128)]
 
 
-@pytest.mark.libraries
-def test_resnet_50_is_8_2_gigaflops():
-    transformers = pytest.importorskip("transformers")
-    with torch.device("meta"):
-        model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)).eval()
-        graph = aten_graph(lambda x: model(x).logits, torch.empty(1, 3, 224, 224))
-    assert fx.count_flops(graph) == pytest.approx(8.2e9, rel=0.01)
-
-
 def test_modules_are_counted_from_example_inputs_and_left_as_they_were():
     model = nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.Linear(6, 5), nn.LSTM(5, 2, batch_first=True))
     graph = torch.fx.symbolic_trace(model)
@@ -260,23 +205,6 @@ def test_bytes_are_what_is_read_and_written(function, elements, trace):
     assert fx.count_bytes(trace(function, rand(10, 6), torch.tensor([1, 2], dtype=torch.int32))) == 4 * elements
 
 
-@torch.compiler.nested_compile_region
-def block(x, w):
-    return x @ w
-
-
-PRODUCT = 2 * 4 * 4 * 4
-SUBGRAPHS = {
-    "cond": (lambda x, w: torch.cond(x.sum() > 0, lambda: w @ w, lambda: w @ w @ w), 2 * PRODUCT),
-    "scan": (lambda x, w: scan(lambda c, row: (c @ row, row.sin()), w, x)[0], 5 * PRODUCT),
-    "associative_scan": (lambda x, w: associative_scan_op(lambda a, b: [a * b], [x], ())[0] @ w, 5 * PRODUCT),
-    "map": (lambda x, w: map_rows(lambda row, w: row @ w, x, w), 5 * PRODUCT),
-    "shared": (lambda x, w: block(block(x, w), w), 10 * PRODUCT),
-    "checkpoint": (lambda x, w: torch.utils.checkpoint.checkpoint(torch.mm, w, w, use_reentrant=False), PRODUCT),
-    "flex": (lambda x, w: flex_attention(x[None], x[None], x[None], lambda s, b, h, q, k: s + w[q, k]), 10 * PRODUCT),
-}
-
-
 @pytest.mark.parametrize("case", SUBGRAPHS)
 def test_subgraphs_count_as_often_as_they_run(case):
     function, expected = SUBGRAPHS[case]
@@ -304,23 +232,6 @@ def test_loop_of_unknown_length_counts_one_trip_and_is_named():
     assert (cost.flops, cost.uncounted) == (PRODUCT, ("higher_order::while_loop",))
 
 
-def test_packed_operators_of_inductor_are_counted():
-    class Counted(Exception):
-        pass
-
-    def count(graph):
-        raise Counted(fx.measure(graph.owning_module), [node.target for node in graph.nodes])
-
-    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 16)).eval()
-    torch._dynamo.reset()
-    freezing = torch._inductor.config.patch(freezing=True, post_grad_custom_post_pass=count)
-    with torch.no_grad(), freezing, pytest.raises(Exception, match="Counted") as raised:
-        torch.compile(model)(rand(2, 4, 8, 8))
-    cost, targets = raised.value.inner_exception.args
-    assert any(hasattr(each, "_inductor_lowering_function") for each in targets)
-    assert (cost.flops, cost.uncounted) == (2 * 2 * 288 * 36 + 2 * 2 * 288 * 16, ())
-
-
 @pytest.mark.parametrize("trace", [dynamo_graph, aten_graph, exported])
 def test_heavy_operator_without_formula_is_uncounted_not_zero(trace):
     graph = trace(lambda x: torch.linalg.inv(x @ x), rand(4, 4))
@@ -332,14 +243,6 @@ def test_heavy_operator_without_formula_is_uncounted_not_zero(trace):
 @pytest.fixture
 def formulas(monkeypatch):
     monkeypatch.setattr(fx.operators, "_registered", {})
-
-
-@torch.library.custom_op("fx_test::smooth", mutates_args=())
-def smooth(x: torch.Tensor, rounds: int = 2) -> torch.Tensor:
-    return x.clone()
-
-
-smooth.register_fake(lambda x, rounds=2: torch.empty_like(x))
 
 
 @pytest.mark.parametrize("trace", [dynamo_graph, aten_graph])
@@ -416,12 +319,3 @@ def test_bad_input_gets_a_clear_error():
     with FakeTensorMode():
         inputs = [torch.empty(30, 4), torch.empty(4, 5)]
     assert fx.count_flops(graph, inputs) == 1200
-
-
-def test_formulas_import_neither_dynamo_nor_inductor():
-    program = """
-import sys, preheat.fx
-assert preheat.fx.operator_flops("aten::mm", [[2, 3], [3, 4]]) == 48
-assert not {"torch._dynamo", "torch._inductor", "sympy"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)

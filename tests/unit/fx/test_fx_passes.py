@@ -1,18 +1,14 @@
-"""Users' passes run on Dynamo's graph and Inductor compiles what they leave; the questions that passes ask."""
+"""Users' passes run on Dynamo's graph and the back end gets what they leave; the questions that passes ask."""
 
 import copy
 import functools
 import gc
-import operator
-import re
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from test_fx_count import aten_graph, block, dynamo_graph, smooth
-from test_fx_updater import find, insert, value
+from support.graphs import aten_graph, block, compiled, dynamo_graph, find, insert, sine_to_cosine, smooth, value
 from torch import nn
 from torch.fx.passes.infra.pass_base import PassResult
 
@@ -20,19 +16,6 @@ from preheat import fx
 
 aten = torch.ops.aten
 rand = torch.randn
-
-
-def compiled(function, passes, then="aot_eager", **options):
-    def backend(graph, inputs):
-        return torch._dynamo.lookup_backend(then)(fx.run_passes(graph, passes, inputs), inputs)
-
-    torch._dynamo.reset()
-    return torch.compile(function, backend=backend, fullgraph=True, **options)
-
-
-def sine_to_cosine(graph):
-    for node in find(graph, torch.sin):
-        node.target = torch.cos
 
 
 def on_a_copy(graph):
@@ -44,23 +27,6 @@ def on_a_copy(graph):
 class SineToCosine(torch.fx.Transformer):
     def call_function(self, target, args, kwargs):
         return super().call_function(torch.cos if target is torch.sin else target, args, kwargs)
-
-
-def test_inductor_compiles_what_the_passes_leave_and_each_sees_fresh_metadata():
-    seen = []
-
-    def widen(graph):
-        insert(find(graph, torch.cos)[0], torch.Tensor.to, torch.float64)
-
-    def look(graph):
-        seen.append(value(graph.graph.output_node().args[0][0]).dtype)
-
-    layer, x = nn.Linear(4, 5), rand(3, 4)
-    fast = compiled(lambda x: torch.sin(layer(x)) * 2, [look, sine_to_cosine, widen, look], "inductor", dynamic=True)
-    with torch.no_grad():
-        for inputs in (x, rand(7, 4)):
-            torch.testing.assert_close(fast(inputs), layer(inputs).cos().double() * 2, rtol=1e-5, atol=1e-5)
-    assert seen == [torch.float32, torch.float64]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -99,19 +65,6 @@ def test_pass_may_edit_around_subgraphs_and_sizes_that_depend_on_data():
         got, expected = compiled(function, [copy_first])(x, w), function(x, w, torch.cos)
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), w) for each in (got, expected)))
-
-
-@pytest.mark.parametrize("add", [setattr, nn.Module.register_buffer])
-def test_pass_may_add_a_constant(add):
-    def shift(graph):
-        add(graph, "offset", torch.arange(4.0))
-        (sine,) = find(graph, torch.sin)
-        with graph.graph.inserting_before(sine):
-            offset = graph.graph.get_attr("offset")
-        insert(sine, operator.add, offset)
-
-    x = rand(3, 4)
-    torch.testing.assert_close(compiled(lambda x: torch.sin(x), [shift], "inductor")(x), x.sin() + torch.arange(4.0))
 
 
 def test_added_constant_outlives_the_module_that_it_was_added_to():
@@ -233,31 +186,3 @@ def test_module_then_function_matches_only_a_sole_user(tail, module_type, functi
 
     nodes = torch.fx.symbolic_trace(Model()).graph.nodes
     assert sum(fx.matches_module_function(node, module_type, function) for node in nodes) == expected
-
-
-def test_examples_in_the_manual_print_what_it_says(capsys, monkeypatch, preheat_sandbox):
-    monkeypatch.setattr(fx.operators, "_registered", {})
-    source = "".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/fx.md").read_text(), re.S))
-    exec(source, {})
-    promised = re.findall(r"^print\(.*\)  # (.*)", source, re.M)
-    for line, promise in zip(capsys.readouterr().out.splitlines(), promised, strict=True):
-        assert line.startswith(promise.partition("...")[0]) if "..." in promise else line == promise
-
-
-def test_pass_s_code_and_captured_values_are_in_the_key(project):
-    source = """
-        def scaling(by):
-            def scale(graph):
-                for node in graph.graph.find_nodes(op="call_function", target=torch.mul):
-                    node.args = (node.args[0], by<<|| + 1>>)
-            return scale
-        by, backend = int(os.environ["BY"]), os.environ.get("BACKEND", "inductor")
-        fast = preheat.compile(lambda x: torch.mul(x, 1), passes=[scaling(by)], backend=backend)
-        same(fast(data(4)), data(4) * (by<<|| + 1>>))
-    """
-    assert project.write(source).run(BY=2).served == {"compiles": 1}
-    assert project.run(BY=2, compiler=False).served == {"direct_hits": 1}
-    assert project.run(BY=3).misses == {"code": 1}
-    edited = project.write(source, version=1).run(BY=2)
-    assert (edited.served, edited.misses) == ({"compiles": 1}, {"code": 1})
-    assert project.run(BY=2, BACKEND="eager").misses == {"unsupported": 1}

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from test_fx_count import SUBGRAPHS, aten_graph, block, dynamo_graph, flex_training_graph, lowered
+from support.graphs import SUBGRAPHS, aten_graph, block, dynamo_graph, find, flex_training_graph, insert, lowered, value
 from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
@@ -20,22 +20,6 @@ from preheat import fx
 
 aten = torch.ops.aten
 rand = torch.randn
-
-
-def value(node):
-    return node.meta.get("val", node.meta.get("example_value"))
-
-
-def find(graph, target):
-    return [node for node in graph.graph.nodes if node.target == target]
-
-
-def insert(node, target, *args, **kwargs):
-    """Puts a call between a node and its users."""
-    with node.graph.inserting_after(node):
-        new = node.graph.call_function(target, (node, *args), kwargs)
-    node.replace_all_uses_with(new, lambda user: user is not new)
-    return new
 
 
 def describe(values):

@@ -1,19 +1,19 @@
 """The lattice, the histogram, merging and the file, on seeded random profiles. None of it needs a compile."""
 
-import json
 import random
 import subprocess
 import sys
 
 import pytest
+from support.profiles import X, frame_of, shapes
 
 from preheat import profile
 from preheat.profile import drift, file, histogram, model, names, planner
 from preheat.profile.histogram import Count, Shape
 from preheat.profile.lattice import Change, Seen, changes
-from preheat.profile.model import FrameId, FrameProfile, Profile, Recompile, Run
+from preheat.profile.model import FrameId, FrameProfile, Profile, Recompile
 
-X, N = "L['x']", "L['n']"
+N = "L['n']"
 
 
 def some_value(rng):
@@ -28,16 +28,6 @@ def some_seen(rng):
     for _ in range(rng.randrange(3)):
         seen = seen.join(histogram.seen_of(some_value(rng)))
     return seen
-
-
-def frame_of(rows, run="a", **details):
-    rows = {signature: Count(calls) for signature, calls in rows.items()}
-    return FrameProfile(model.seen_in(rows), {run: Run(rows=rows, **details)})
-
-
-def shapes(counts, name="app.f", code="1", **details):
-    rows = {((X, Shape(sizes)),): calls for sizes, calls in counts.items()}
-    return Profile({FrameId(name, code=code): frame_of(rows, **details)}, job="app")
 
 
 def some_profile(rng):
@@ -209,25 +199,6 @@ def test_bad_file_gets_an_error_that_names_the_place(tmp_path, monkeypatch, old,
     with pytest.raises(profile.ProfileError) as error:
         profile.read(tmp_path / "p.json")
     assert str(error.value).startswith(str(tmp_path / "p.json")) and message in str(error.value)
-
-
-def test_commands_import_merge_export_and_reset(project):
-    for name, sizes in (("a", (2, 3)), ("b", (2, 5))):
-        profile.write(shapes({sizes: 4}, run=name, rank="ab".index(name)), project.folder / f"{name}.json")
-    (project.folder / "bad.json").write_text("{")
-    refused = project.cli("profile", "import", "a.json", "bad.json", check=False)
-    assert refused.status == 1 and "bad.json: line 1" in refused.stderr and not project.files()
-    project.cli("profile", "import", "a.json", "b.json", "a.json")
-    project.cli("profile", "export", "all.json")
-    merged = project.cli("profile", "merge", "b.json", "a.json").stdout
-    assert merged == (project.folder / "all.json").read_text() and json.loads(merged)["job"] == "app"
-    shown = project.cli("profile", "show").stdout
-    assert "app.f: 8 calls on 2 ranks" in shown and "[2, ?]" in shown and shown.count("50%") == 2
-    assert [it["inputs"] for it in project.cli("profile", "plan", "--rank", "1", "--json").json] == ["x=[2, 5]"]
-    assert project.cli("profile", "export", "--dynamic-sources").stdout == "L['x']:1\n"
-    assert project.cli("profile", "diff", "a.json", "--json").json[0]["uncovered"] == 0.5
-    project.cli("profile", "reset")
-    assert "no profiles" in project.cli("profile", "show", check=False).stderr
 
 
 def test_records_of_many_runs_are_merged_into_few():

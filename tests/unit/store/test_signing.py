@@ -1,6 +1,5 @@
 """With trusted_keys set, no code is loaded from any tier unless one of them signed it."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ from support.servers import entry, load
 
 import preheat
 from preheat.cli import main
-from preheat.entry.records import Entry, Quarantine, Tuning
+from preheat.entry.records import Quarantine, Tuning
 from preheat.store import Signer, SigningError, Verifier, open_store
 from preheat.store.signing import signature_group, signature_keys
 from preheat.store.verify import verify
@@ -91,23 +90,6 @@ def test_unreadable_trusted_key_loads_nothing(machines, keys):
     builder.publish("k", *entry("one"))
     assert load(machines.new(dir=builder.local.folder, trusted_keys="absent.pub"), "k") == []
     assert len(machines.warnings) == 1 and "absent.pub" in machines.warnings[0]
-
-
-def test_push_signs_and_pull_takes_only_what_is_trusted(machines, keys, empty_remote, capsys):
-    builder = machines.new()
-    builder.publish("k", *entry("one"))
-    machines.use(variables := empty_remote("redis"))
-    machines.new(dir=builder.local.folder)
-    assert main(["push", "--signing-key", "ours"]) == 0
-    machines.new().publish("k", *entry("unsigned"))
-    cache = machines.new()
-    capsys.readouterr()
-    assert main(["pull", "--trusted-keys", "ours.pub", "--json"]) == 1
-    assert json.loads(capsys.readouterr().out)["untrusted"] == 1 and len(cache.find(Entry, "k").records) == 1
-    assert len(open_store(variables["PREHEAT_REMOTE"]).list("entries/k")) == 2
-    # The builder's own copy has no signature, and gets it from the remote.
-    assert load(machines.new(dir=builder.local.folder, trusted_keys="ours.pub"), "k") == ONE
-    assert preheat.stats().remote_hits == 1
 
 
 def test_paths_in_pyproject_are_relative_to_it_and_a_bad_secret_is_not_shown(machines, tmp_path, monkeypatch):

@@ -503,3 +503,21 @@ def test_copy_that_is_cut_short_has_delivered_the_marks_of_quarantine():
     with pytest.raises(ZeroDivisionError):
         copy(source.store, destination, progress=lambda done, total: 1 / 0)
     assert [item.key for item in destination.scan()] == [mark]
+
+
+def test_push_signs_and_pull_takes_only_what_is_trusted(machines, empty_remote, capsys):
+    assert main(["keygen", "ours"]) == 0
+    builder = machines.new()
+    builder.publish("k", *entry("one"))
+    machines.use(variables := empty_remote("redis"))
+    machines.new(dir=builder.local.folder)
+    assert main(["push", "--signing-key", "ours"]) == 0
+    machines.new().publish("k", *entry("unsigned"))
+    cache = machines.new()
+    capsys.readouterr()
+    assert main(["pull", "--trusted-keys", "ours.pub", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["untrusted"] == 1 and len(cache.find(Entry, "k").records) == 1
+    assert len(open_store(variables["PREHEAT_REMOTE"]).list("entries/k")) == 2
+    # The builder's own copy has no signature, and gets it from the remote.
+    assert load(machines.new(dir=builder.local.folder, trusted_keys="ours.pub"), "k") == ONE
+    assert preheat.stats().remote_hits == 1
