@@ -2,19 +2,27 @@ PYTHON ?= python3
 # The version to develop on, and the one that `make test-torch` tests.
 BASE_TORCH = 2.13.0
 TORCH ?= 2.16.0
-TESTS ?= tests/programs/test_replay.py tests/programs/test_staleness.py tests/programs/test_hunt.py \
-	tests/unit/replay/test_properties.py tests/system/test_warm_start.py
+# What `make test-torch` runs: the tests that meet torch's insides, and a seeded share of the tables of programs.
+SAMPLE ?= 0.25
+TESTS ?= tests/programs tests/system/test_warm_start.py tests/system/test_fx.py tests/system/test_report.py \
+	tests/unit/compat tests/unit/fx tests/unit/record tests/unit/replay tests/unit/runtime \
+	--deselect tests/programs/test_hunt.py::test_hunt_finds_stale_hits_in_an_unsound_release
 
 BIN = .venv/bin
 OTHER = .venv-torch-$(TORCH)
+# Tests take from a millisecond to minutes, so a worker that runs out of them takes some of another's.
+PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test hunt lint benchmark benchmark-all test-torch
+.PHONY: demo test test-fast hunt lint benchmark benchmark-all install-torch test-torch test-torch-all
 
 demo: .venv/has-demo
 	$(BIN)/python benchmarks/demo.py
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python $(PYTEST) --durations=30
+
+test-fast: .venv/has-dev
+	$(BIN)/python $(PYTEST) tests/unit
 
 hunt: .venv/has-dev
 	PYTHONPATH=tests $(BIN)/python -m hunt $(if $(SEED),--seed $(SEED)) $(if $(COUNT),--count $(COUNT))
@@ -31,8 +39,13 @@ benchmark: .venv/has-dev
 benchmark-all: benchmark
 	for name in profiles lookup leases large_bundle fx_updater report sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
 
-test-torch: $(OTHER)/has-tests
-	$(OTHER)/bin/python -m pytest -n auto --maxprocesses 8 $(TESTS)
+install-torch: $(OTHER)/has-all
+
+test-torch: $(OTHER)/has-all
+	$(OTHER)/bin/python $(PYTEST) --durations=30 --sample=$(SAMPLE) $(if $(SEED),--sample-seed=$(SEED)) $(TESTS)
+
+test-torch-all: $(OTHER)/has-dev
+	$(OTHER)/bin/python $(PYTEST) --durations=30
 
 # pip chooses torch, as it would for a user; uv installs the rest, several times faster.
 $(BIN)/uv:
@@ -44,8 +57,8 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python torch==$(BASE_TORCH) --editable '.[$*]'
 	@touch $@
 
-$(OTHER)/has-tests: .venv/has-dev
+$(OTHER)/has-%: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OTHER)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(OTHER)/bin/python \
-		torch==$(TORCH) numpy pytest pytest-xdist --editable '.[all]'
+		torch==$(TORCH) numpy pip pytest pytest-xdist --editable '.[$*]'
 	@touch $@

@@ -2,6 +2,7 @@ import compileall
 import contextlib
 import functools
 import os
+import random
 
 import pytest
 from support import ForkServer, Project
@@ -9,6 +10,26 @@ from support import ForkServer, Project
 import preheat
 
 pytest_plugins = ["support.servers"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=float, default=1.0, help="run this share of the cases in the tables of programs")
+    parser.addoption("--sample-seed", default="0", help="chooses the cases for --sample")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "table: runs once for each case in a table of programs; see --sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    share, seed = config.getoption("sample"), config.getoption("sample_seed")
+
+    def is_chosen(item):
+        # Each case draws for itself, so that a new one does not change which others run.
+        return not item.get_closest_marker("table") or random.Random(f"{seed} {item.name}").random() < share
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
 
 
 def pytest_sessionstart():

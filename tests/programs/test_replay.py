@@ -4,6 +4,7 @@ from support import cases
 PROGRAMS = cases("replayed.txt")
 
 
+@pytest.mark.table
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_second_run_needs_no_tracing_and_no_compiler(project, name):
     cold = project.write(PROGRAMS[name][1]).run()

@@ -9,6 +9,7 @@ PROGRAMS = cases("changed.txt")
 DECLINED = cases("declined.txt")
 
 
+@pytest.mark.table
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_changed_program_gets_the_right_answer_and_the_reason(project, name):
     note, source = PROGRAMS[name]
@@ -24,6 +25,7 @@ def test_changed_program_gets_the_right_answer_and_the_reason(project, name):
         assert note in project.why()
 
 
+@pytest.mark.table
 @pytest.mark.parametrize("name", DECLINED)
 def test_program_that_cannot_be_checked_is_traced_each_time_and_says_why(project, name):
     note, source = DECLINED[name]
