@@ -1,14 +1,66 @@
+import json
+import re
+
 import pytest
 from support import cases
 
 PROGRAMS = cases("replayed.txt")
 
+# These import Dynamo themselves, or use a part of torch that does.
+USE_DYNAMO = {
+    *("activation_checkpointing", "break_inside_a_module", "custom_operator", "disabled_helpers"),
+    *("lazy_module", "marked_dynamic", "momentum_step", "optimizer_step"),
+}
+# For these it is preheat that imports it, which it should not.
+IMPORTED_FOR = {
+    "breaks_in_a_row": "the rewritten code names torch._dynamo.variables.functions",
+    "compiled_while_running": "the rewritten code names torch._dynamo.variables.functions",
+    "distributions": "a guard's path leads through torch._dynamo.polyfills",
+    "python_side_effects": "the rewritten code calls object_setattr_ignore_descriptor",
+    "structured_outputs": "a guard's path leads through torch._dynamo.polyfills",
+}
+
+# Prints what a comparison with eager within a tolerance does not see.
+DETAILS = """
+def tensors(result):
+    leaves = torch.utils._pytree.tree_leaves(result)
+    return [it for it in leaves if isinstance(it, torch.Tensor) and it.layout is torch.strided]
+def strides(result): return [[step for n, step in zip(it.shape, it.stride()) if n > 1] for it in tensors(result)]
+print("DETAILS", json.dumps({
+    "values": [repr(it.tolist()) for it in tensors(got)],
+    "strides": strides(got),
+    "eager_strides": strides(eager),
+    "imported": sorted({"torch._dynamo", "torch._inductor"} & set(sys.modules)),
+}))
+"""
+
+
+def details(run):
+    return json.loads(re.search(r"^DETAILS (.*)", run.stdout, flags=re.M)[1])
+
 
 @pytest.mark.table
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_second_run_needs_no_tracing_and_no_compiler(project, name):
-    cold = project.write(PROGRAMS[name][1]).run()
+    program = project.write(PROGRAMS[name][1]).folder / "app.py"
+    program.write_text(program.read_text() + DETAILS)
+    cold = project.run()
     assert "not stored" not in project.why()
-    warm = project.run(compiler=False)
-    assert (warm.misses, warm.report["traced"]) == ({}, 0), project.why()
-    assert warm.served == {"direct_hits": sum(cold.served.values())}
+    compiled = details(cold)
+    assert compiled["strides"] == compiled["eager_strides"]
+
+    def replay(dynamo):
+        warm = project.run(compiler=False, dynamo=dynamo)
+        assert (warm.misses, warm.report["traced"]) == ({}, 0), project.why()
+        assert warm.served == {"direct_hits": sum(cold.served.values())}
+        replayed = details(warm)
+        assert (replayed["values"], replayed["strides"]) == (compiled["values"], compiled["strides"])
+        return replayed["imported"]
+
+    replay(dynamo=True)
+    if name == "compiled_inside_compiled":
+        pytest.xfail("without Dynamo a compiled module has another class than the trace saw, which is a miss")
+    imported = replay(dynamo=False)
+    if imported and name in IMPORTED_FOR:
+        pytest.xfail(f"the warm start imports Dynamo, because {IMPORTED_FOR[name]}")
+    assert not imported or name in USE_DYNAMO

@@ -1,5 +1,6 @@
 import importlib
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -7,6 +8,11 @@ from support import cases
 
 PROGRAMS = cases("changed.txt")
 DECLINED = cases("declined.txt")
+
+
+def has_words(text, words):
+    """Whether the words stand whole in the text, and not as a part of longer ones."""
+    return re.search(rf"(?!(?<=\w)\w){re.escape(words)}(?!(?<=\w)\w)", text) is not None
 
 
 @pytest.mark.table
@@ -23,6 +29,7 @@ def test_changed_program_gets_the_right_answer_and_the_reason(project, name):
     else:
         assert changed.misses
         assert note in project.why()
+        assert any(has_words(text, note) for text in project.differences()), project.why()
 
 
 @pytest.mark.table

@@ -10,6 +10,8 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+from preheat.store import journal
+
 PRELUDE = """\
 import dataclasses, json, os, sys
 if "torch" not in sys.modules:  # Looking for garbage among torch's objects takes a third of a new process's time.
@@ -48,7 +50,7 @@ COMPARE = """
 torch.manual_seed(0)
 got = run(torch.compile)
 torch.manual_seed(0)
-same(got, run(lambda model, **options: model))
+same(got, eager := run(lambda model, **options: model))
 """
 
 
@@ -169,9 +171,11 @@ class Project:
 
     def why(self):
         """All that the journal says of the misses."""
-        from preheat.store import journal
-
         return "\n".join(journal.describe(event) for event in journal.read(self.store / "v1") if event.reason)
+
+    def differences(self):
+        """Each way in which a frame that missed differed from the nearest stored entry."""
+        return [text for event in journal.read(self.store / "v1") if event.reason for text in event.differences]
 
     def files(self, *kinds):
         found = (file for kind in kinds or ["*"] for file in self.store.glob(f"v1/{kind}/*/*"))

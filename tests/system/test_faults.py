@@ -1,10 +1,12 @@
 """Whatever happens to the store, the answer is right, there is at most one warning, and the store heals."""
 
+import shutil
 import signal
 
 import msgspec
 import pytest
 import zstandard
+from support import Project
 
 from preheat.entry import records
 from preheat.entry.digest import of_content
@@ -24,6 +26,19 @@ HARMS = {
 }
 
 
+@pytest.fixture(scope="module")
+def filled_store(tmp_path_factory, torch_cache, fork_server):
+    first = Project(tmp_path_factory.mktemp("filled"), torch_cache, fork_server)
+    assert first.write(PROGRAM).run().served == {"compiles": 1}
+    return first.store
+
+
+@pytest.fixture
+def compiled_before(project, filled_store):
+    """Gives the project PROGRAM, and a copy of the store that one run of it leaves."""
+    shutil.copytree(filled_store, project.write(PROGRAM).store)
+
+
 def only_entry(project):
     [(key, entry)] = [pair for pair in Cache(DirectoryStore(project.store)).every(records.Entry) if pair[1].program]
     return key, entry
@@ -36,8 +51,8 @@ def assert_healed(project):
 
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize("part", ["record", "guards", "program", "kernel", "everything"])
+@pytest.mark.usefixtures("compiled_before")
 def test_damage_costs_one_miss_then_heals(project, part, harm):
-    project.write(PROGRAM).run()
     key, entry = only_entry(project)
     keys = {
         "record": key,
@@ -97,13 +112,16 @@ os.replace = replace
 def test_eight_processes_share_one_empty_store(project):
     project.write("""
         def f(x): return x + 1
-        children = [child for child in (os.fork() for _ in range(8)) if child or os._exit(
-            int(not torch.equal(torch.compile(f)(data(4)), data(4) + 1))
-            or int(preheat.stats().direct_hits + preheat.stats().graph_hits + preheat.stats().compiles != 1)
-        )]
+        def serve():
+            is_right, stats = torch.equal(torch.compile(f)(data(4)), data(4) + 1), preheat.stats()
+            os.write(1, f"hits={stats.direct_hits} compiles={stats.compiles}\\n".encode())
+            return int(not is_right or stats.direct_hits + stats.graph_hits + stats.compiles != 1)
+        children = [child for child in (os.fork() for _ in range(8)) if child or os._exit(serve())]
         assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
     """)
-    assert project.run().warnings == []
+    run = project.run()
+    assert run.warnings == []
+    assert sorted(run.stdout.splitlines()[:8]) == ["hits=0 compiles=1"] + ["hits=1 compiles=0"] * 7
     assert verify(DirectoryStore(project.store)).damaged == {}
     assert_healed(project.write(PROGRAM))
 
@@ -139,8 +157,8 @@ def test_fork_after_loading_uses_what_was_loaded_and_loads_more(project):
         ({"gpu": "Imaginary 9000"}, "built for GPU Imaginary 9000"),
     ],
 )
+@pytest.mark.usefixtures("compiled_before")
 def test_entry_for_another_machine_is_a_miss_and_is_not_loaded(project, change, reason):
-    project.write(PROGRAM).run()
     cache = Cache(DirectoryStore(project.store))
     for kind in (records.Entry, records.Graph, records.Kernel):
         for key, record in list(cache.every(kind)):
@@ -153,8 +171,8 @@ def test_entry_for_another_machine_is_a_miss_and_is_not_loaded(project, change, 
     assert_healed(project)
 
 
+@pytest.mark.usefixtures("compiled_before")
 def test_record_of_a_later_release_is_passed_over_and_kept(project):
-    project.write(PROGRAM).run()
     key, _ = only_entry(project)
     file = project.store / "v1" / key
     later = records.MAGIC + bytes([records.VERSION + 1]) + b"anything"
@@ -181,8 +199,8 @@ def test_store_path_that_is_a_file_costs_one_warning(project):
     assert project.store.read_text() == "not a folder"
 
 
+@pytest.mark.usefixtures("compiled_before")
 def test_verify_finds_damage_and_removes_what_depends_on_it(project):
-    project.write(PROGRAM).run()
     assert "0 damaged" in project.cli("verify").stdout
     kernel = project.store / "v1" / blob_key(only_entry(project)[1].blobs[-1])
     kernel.write_bytes(zstandard.compress(b"other code"))

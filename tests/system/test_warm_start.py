@@ -38,6 +38,21 @@ def test_warm_start_imports_neither_dynamo_nor_inductor(project):
     assert warm.report["seconds_saved"] > 0
 
 
+def test_graph_breaks_and_the_helpers_that_rewritten_code_calls_import_no_dynamo(project):
+    project.write("""
+        def f(x, table):
+            y, rows = x + table["step"], x.size(0)
+            print(end="")
+            return y + rows, rows, x.stride(0)
+        def run(compile): return [compile(f, dynamic=True)(data(n, n + 1), {"step": 1}) for n in (3, 5)]
+    """)
+    assert project.run().served == {"compiles": 2}
+    with open(project.folder / "app.py", "a") as program:
+        program.write(HEAVY + 'assert "_DynamoUtils" in [type(it).__name__ for it in globals().values()]\n')
+    warm = project.run(compiler=False, dynamo=False)
+    assert (warm.served, warm.misses) == ({"direct_hits": 2}, {})
+
+
 def test_moved_project_and_store_still_hit(project):
     project.write(
         "import layers\ndef run(compile): return compile(layers.f)(data(4))\n--- layers.py\ndef f(x): return x + 1\n"

@@ -112,7 +112,8 @@ def test_command_combines_and_gates(tmp_path, monkeypatch, capsys, arguments, st
     monkeypatch.chdir(tmp_path)
     example(1).save("a.json"), example(2).save("b.json")
     assert cli.main(["report", "--json", "both.json", *arguments.split(), "--combine", "a.json", "b.json"]) == status
-    assert message in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert message in said and said.count("\n") == bool(message)
     assert status == 2 or report.load("both.json").graph_calls == 4
 
 
