@@ -27,8 +27,8 @@ def warm_up():
     ):
         weight = torch.ones(2, 2)
         torch.compile(lambda x: (x @ x).sin())(weight)
-        # No backward: a CUDA build of torch refuses to run one in a fork of a process that has.
-        torch.compile(lambda x, y: (x @ y).erfc().sum(0), dynamic=True)(torch.ones(3, 2, requires_grad=True), weight)
+        # No gradients: a CUDA build of torch refuses a backward in a fork of a process that has run or traced one.
+        torch.compile(lambda x, y: (x @ y).erfc().sum(0), dynamic=True)(torch.ones(3, 2), weight)
     torch.testing.assert_close(weight, weight)
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
