@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import torch
 from support import cases
 
 PROGRAMS = cases("replayed.txt")
@@ -19,6 +20,9 @@ IMPORTED_FOR = {
     "python_side_effects": "the rewritten code calls object_setattr_ignore_descriptor",
     "structured_outputs": "a guard's path leads through torch._dynamo.polyfills",
 }
+if torch.__version__ >= "2.14":
+    NOT_LEAN = ("attention_layer", "control_flow_operator", "data_dependent_sizes", "random_numbers")
+    IMPORTED_FOR |= dict.fromkeys(NOT_LEAN, "the graph needs torch's own loader on this version of torch")
 
 # Prints what a comparison with eager within a tolerance does not see.
 DETAILS = """
