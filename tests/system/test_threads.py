@@ -60,6 +60,7 @@ def test_first_hit_and_misses_are_answered_while_another_thread_is(project, plac
 def test_entry_that_fails_only_for_another_thread_s_patches_is_still_hit(project, on_miss):
     """As FX does while it traces, the other thread's compile replaces a method of every module for a while."""
     project.write(f"""{HOLDING}
+    fast = preheat.compile(model, on_miss={on_miss!r} if VERSION else None)
     if VERSION:
         from torch._inductor.graph import GraphLowering
         from preheat.runtime.serve import search
@@ -78,7 +79,7 @@ def test_entry_that_fails_only_for_another_thread_s_patches_is_still_hit(project
         GraphLowering.run, search.find = patching, finding
         other = pool.submit(torch.compile(new), x)
         assert inside.wait(300)
-    same(preheat.compile(model, on_miss={on_miss!r} if VERSION else None)(x), model(x))
+    same(fast(x), model(x))
     if VERSION: same(other.result(), new(x))
     """).run()
     run = project.run(VERSION=1)

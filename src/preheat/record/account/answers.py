@@ -170,6 +170,14 @@ class Answers:
             raise NotReplayable(f"Dynamo took a result of {name_of(function)} as constant, and it cannot be repeated")
         return path
 
+    def _answered_again(self, call: FoldedCall) -> int:
+        """Returns a path that repeats a question about the process. Refuses if the compile has changed the answer."""
+        path = self._repeated(call)
+        traced, now = literal(self.census.real(call.result)), literal(self.table.values[path])
+        if traced is not None and now is not None and traced != now:
+            raise NotReplayable(f"{self.table.name(path)} gave one answer to the trace, and another after the compile")
+        return path
+
     def _constant_call(self, call: FoldedCall) -> None:
         path = self._repeated(call)
         result, outliner = self.table.values[path], self.guards.outliner
@@ -195,7 +203,7 @@ class Answers:
             if is_about_tensor(call.result):
                 self.sightings.tensor_questions.add(getattr(function, "__name__", ""))
         elif self._asks_about_the_process(call):
-            path = self._repeated(call)
+            path = self._answered_again(call)
             if isinstance(self.table.values[path], importlib.machinery.ModuleSpec | None):
                 is_read = any(self.census.real(it) is self.census.real(call.result) for it in self._specs_read())
                 path = path if is_read else self.table.add("{0} is None", path)
@@ -221,7 +229,7 @@ class Answers:
         if all(each.is_python_constant() for each in (*call.args, *call.kwargs.values())):
             if self.census.real(call.result) is None:
                 raise NotReplayable(f"Dynamo called {name_of(function)} while it traced, and never does again")
-            self.guards.fact(self._repeated(call), Probe.WHOLE)
+            self.guards.fact(self._answered_again(call), Probe.WHOLE)
 
     def _virtual_bases(self, call: FoldedCall) -> None:
         """Asks again whether one of torch's or Python's classes is registered with an ABC. Others are seen to run."""

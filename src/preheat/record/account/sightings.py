@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
@@ -221,6 +223,9 @@ class Sightings:
         return _note_call(self.folded, function, args, kwargs)
 
     def _calling_substitute(self, callee: Any, tracer: Any, args: Any, kwargs: Any) -> OnReturn | None:
+        # inspect.unwrap only gives up on an endless chain by this limit, and Inductor raises it at its first compile.
+        if callee.fn is sys.getrecursionlimit and tracer.f_code is inspect.unwrap.__code__:
+            return None
         return _note_call(self.substituted, callee.fn, args, kwargs) if callee.can_constant_fold_through() else None
 
     def taking_as_constant(self, take: Any, tracer: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from preheat.compat.evaluator import Frame
 from preheat.entry.guards import Check, Path
 from preheat.replay.guards import helpers
+
+_PLAIN_STEP = re.compile(r"\{0\}(?:\.(\w+)|\['(\w+)'\])", re.ASCII)
 
 
 class Unreachable(Exception):
@@ -27,6 +30,11 @@ def kind_of(value: Any) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def _function(template: str, arity: int) -> Callable[..., Any]:
+    # A model has hundreds of these two kinds, and compiling each would be a tenth of a warm start.
+    if arity == 1 and (plain := _PLAIN_STEP.fullmatch(template)):
+        attribute, key = plain.groups()
+        fetch: Callable[[Any], Any] = operator.attrgetter(attribute) if attribute else operator.itemgetter(key)
+        return lambda L, G, B, C, owner: fetch(owner)
     names = [f"_{index}" for index in range(arity)]
     source = f"lambda {', '.join(['L', 'G', 'B', 'C', *names])}: {template.format(*names)}"
     function: Callable[..., Any] = eval(source, helpers.NAMESPACE)
@@ -45,7 +53,7 @@ class Values:
             path = self.paths[index]
             parents = [self._parent(parent) for parent in path.parents]
             try:
-                if self.importable and (name := imported_by(path)) in self.importable:
+                if not parents and (name := imported_by(path)) in self.importable:
                     helpers.import_module(name)
                 self._fetched[index] = _function(path.template, len(parents))(*self._scopes, *parents)
             except Exception as error:  # A path can run the user's properties, which can raise anything.
