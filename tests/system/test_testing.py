@@ -120,7 +120,7 @@ def test_a_sandbox_ignores_the_settings_outside_and_restores_them(tmp_path, monk
         return (
             dict(os.environ),
             settings.layers(),
-            dict(settings._configured),
+            dict(settings.layers()["flag or code"]),
             preheat.stats(),
             switches,
             bundle.kinds(),
