@@ -10,6 +10,7 @@ import types
 from dataclasses import dataclass
 
 import torch
+from torch._dynamo import symbolic_convert
 
 from hunt.catalogue import PRELUDE
 
@@ -105,6 +106,8 @@ def _imported(name, source):
             yield module, given
     finally:
         del sys.modules[name], linecache.cache[file]
+        # Dynamo would take the next module of this name for this one.
+        symbolic_convert._import_module.cache_clear()
 
 
 def answer_of(program, version, compiler, runs=1):
