@@ -31,10 +31,15 @@ from preheat.record.account.trackers import Depth
 from preheat.record.graph.builder import BuiltGraph
 from preheat.record.guards.paths import as_source, escaped, is_process_group
 from preheat.record.guards.translator import Translator
-from preheat.replay.identity.fingerprint import is_torch_name, literal, name_of
+from preheat.replay.identity.fingerprint import is_torch_function, is_torch_name, literal, name_of
 from preheat.replay.identity.origins import home_of, is_compiler, is_fixed, is_query, is_traced_state
 
 _FIELD = re.compile(r"\{\w*[.\[][^{}]*\}")
+# Functions that only assert or log, and those that torch.func calls in pairs or to set itself up.
+_LEAVES_NO_TRACE = re.compile(
+    r"_*(sym_)?(assert|check|constrain|log_api|lazy_load|maybe_load|(vmap|grad|jvp|func)_(in|de)crement|set_fwd_grad)"
+    r"|_*(exit_dual_level|set_inplace_requires_grad|saved_tensors_hooks|push_dynamic_layer)"
+)
 _PURE_MODULES = re.compile(r"(builtins|_?operator|_?struct|math|typing|itertools|_?functools|torch|optree)\b")
 
 
@@ -76,6 +81,11 @@ class Answers:
                 self._failed(folded)
         for substituted in self.sightings.substituted:
             self._substituted(substituted)
+        for function in filter(_changes_the_process, self.sightings.run_for_effect):
+            raise NotReplayable(
+                f"it calls {function.__name__}(), which takes effect only while Dynamo traces; "
+                "call it outside the compiled function"
+            )
         self._ranks()
         if not self.census.names.isdisjoint(("format", "format_map")) and any(map(_FIELD.search, self.census.texts)):
             raise NotReplayable("a format string reads an attribute or an item, out of Dynamo's sight; use an f-string")
@@ -271,6 +281,17 @@ class Answers:
                 if (path := self.census.path_of_source(tracker.source)) is None:
                     raise NotReplayable("it asks for its rank in a group that cannot be found again")
                 self.guards.answer("{0}.rank()", path)
+
+
+def _changes_the_process(function: Any) -> bool:
+    """Returns True unless a function that was run only for its effect is known to have none that lasts.
+
+    The compiled graph leaves such a call out. An operator stays in it, and the program's own code is fingerprinted.
+    """
+    is_native = isinstance(function, types.BuiltinFunctionType)
+    if not (is_native or is_torch_function(function)):
+        return False
+    return not is_compiler(str(function.__module__)) and not _LEAVES_NO_TRACE.match(function.__name__)
 
 
 def _holds_tensor(tracker: Any) -> bool:

@@ -33,7 +33,7 @@ from preheat.replay.identity.fingerprint import (
     wrapped_functions,
 )
 from preheat.replay.identity.origins import home_of, is_fixed
-from preheat.replay.identity.outline import HOOK_TABLES, MODULE_TABLES, attributes, name_code
+from preheat.replay.identity.outline import HOOK_TABLES, MODULE_TABLES, attributes, name_code, typing_parts
 
 _NO_IDENTITY = (tuple, frozenset, str, bytes, slice, types.MethodType, types.MappingProxyType, *NATIVE_CALLABLES)
 _UNIQUE_OR_LOCATED = (
@@ -41,6 +41,8 @@ _UNIQUE_OR_LOCATED = (
     *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme, tuple, frozenset, str, bytes),
 )
 _NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_OWN_DICT = ("{0}.__dict__", "attributes({0})")
 _TREE_MODULES = re.compile(r"torch\.utils\._(cxx_)?pytree|torch\._dynamo\.polyfills\.pytree|optree\b")
 
 
@@ -87,27 +89,51 @@ class _Ledger:
         self.table = guards.table
         self.census = census
         self.guarded = guards.guarded_values()
-        modules = [attributes(it.value) for it in census.objects.values() if isinstance(it.value, torch.nn.Module)]
+        self.compared = self._compared()
         # A module's shape covers these, which spares a large model thousands of facts.
-        self.module_tables = {id(state.get(name)) for state in modules for name in (*MODULE_TABLES, *HOOK_TABLES)}
+        self.module_tables = self._tables_of_modules()
         self.classes: dict[int, int] = {}
         self.functions: dict[int, int] = {}
         self._members: set[int] = set()
 
+    def _tables_of_modules(self) -> set[int]:
+        """Returns the ids of the tables of layers, weights and hooks that count only as parts of their one module.
+
+        A second way to a table, such as a shallow copy of the module, may lead to another table in the next process.
+        So that table is left out, and so is one whose identity the code asked about.
+        """
+        objects = self.census.objects
+        tables: set[int] = set()
+        shared = self.compared | self.census.sightings.addresses.taken
+        for module in (it.value for it in objects.values() if isinstance(it.value, torch.nn.Module)):
+            for key in map(id, map(attributes(module).get, (*MODULE_TABLES, *HOOK_TABLES))):
+                is_own = key not in objects or all(self._holder(path) is module for path in objects[key].paths)
+                (tables if is_own else shared).add(key)
+        return tables - shared
+
+    def _holder(self, path: int) -> Any:
+        """Returns the object that a path's last step starts from, passing over its ``__dict__``."""
+        paths = self.table.paths
+        if not paths[path].parents:
+            return None
+        parent = paths[path].parents[0]
+        return self.table.values[paths[parent].parents[0] if paths[parent].template in _OWN_DICT else parent]
+
     def write(self) -> None:
         census = self.census
         self._builtins()
-        compared = self._compared()
         changes_tables = any(map(self._is_changed_table, census.sightings.containers.dicts.values()))
         for seen in list(census.objects.values()):
             if id(seen.value) in self.module_tables and seen.depth < Depth.WHOLE and not changes_tables:
                 continue
-            has_identity = seen.is_merged or id(seen.value) in compared or not isinstance(seen.value, _NO_IDENTITY)
+            has_identity = seen.is_merged or id(seen.value) in self.compared or not isinstance(seen.value, _NO_IDENTITY)
             for number, path in enumerate(seen.paths):
                 if has_identity:
                     self.guards.note_identity(path)
                 if literal(seen.value) is None and not (has_identity and number):
                     self._object(path, seen)
+                if type(seen.value) in _BOUND:
+                    self._bound_method(path)
         for path in census.literals.keys() - self.guarded:
             self.guards.fact(path, Probe.WHOLE)
         for path in census.literals:
@@ -117,6 +143,7 @@ class _Ledger:
         for path in census.passed:
             self.guards.fact(path, Probe.ORDER if hasattr(self.table.values[path], "keys") else Probe.SHAPE)
         self._attributes()
+        self._unread_variables()
         self._scopes()
         self._registries()
 
@@ -153,6 +180,26 @@ class _Ledger:
             guards.fact(path, Probe.WHOLE if seen.depth is Depth.WHOLE else Probe.SHAPE)
             if by_name(value) is None and (not is_fixed(home_of(value)) or not is_native_class(type(value))):
                 self._class(self.table.add("type({0})", path))
+            self._classes_in_hint(path)
+
+    def _classes_in_hint(self, path: int) -> None:
+        """Accounts for the program's classes in such as ``Config | None``, which Dynamo uses without wrapping them."""
+        for index, part in enumerate(typing_parts(self.table.values[path]).get("__args__", ())):
+            if typing_parts(part):
+                self._classes_in_hint(self.table.add(f"{{0}}.__args__[{index}]", path))
+            elif isinstance(part, type) and not is_fixed(home_of(part)):
+                self._class(self.table.add(f"{{0}}.__args__[{index}]", path))
+
+    def _bound_method(self, path: int) -> None:
+        """Notes the identity of a method's object and function. Dynamo compares and hashes by those, unwrapped."""
+        method, step = self.table.values[path], self.table.paths[path]
+        owner, name = method.__self__, step.template.removeprefix("{0}.")
+        if isinstance(owner, types.ModuleType) or literal(owner) is not None:
+            return
+        if name.isidentifier() and self._holder(path) is owner and name not in attributes(owner):
+            return  # The path binds it anew, to an object that is accounted for.
+        for part in ("__self__", "__func__") if type(method) is types.MethodType else ("__self__",):
+            self.guards.note_identity(self.table.add(f"{{0}}.{part}", path))
 
     def _function(self, path: int, depth: Depth) -> None:
         function = self.table.values[path]
@@ -232,6 +279,12 @@ class _Ledger:
                 self._answer(f"outcome(getattr, {{0}}, {quoted})", path)
             elif on_class is None and _has_no_shape(value) and not self.table.has(f"{{0}}.{name}", path):
                 self._answer(f"hasattr({{0}}, {quoted})", path)
+
+    def _unread_variables(self) -> None:
+        """Requires each global or cell that was loaded and never read to be set. The code may catch the NameError."""
+        for tracker in self.census.sightings.loaded.values():
+            if not tracker.is_realized() and (path := self.census.path_of_source(tracker.source)) is not None:
+                self._answer("{0} is {0}", path)
 
     def _scopes(self) -> None:
         """Dynamo reads a cell or a module's globals once, by the first path to them. They must still be shared so."""

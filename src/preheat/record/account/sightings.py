@@ -16,7 +16,11 @@ from typing import Any
 import torch
 from torch._dynamo import utils, variables
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import (
+    InliningInstructionTranslator,
+    InstructionTranslator,
+    InstructionTranslatorBase,
+)
 from torch._dynamo.variables import builder, functions, object_protocol
 from torch._dynamo.variables.base import VariableTracker, VariableTrackerMeta
 from torch._dynamo.variables.hashable import HashableTracker
@@ -59,6 +63,8 @@ class Sightings:
     peeked: list[Any] = field(default_factory=list)
     # Trackers that were used as keys before their objects had been wrapped.
     hashed: dict[int, Any] = field(default_factory=dict)
+    # What was loaded from a global or a cell before it had been wrapped. The load shows that the variable is set.
+    loaded: dict[int, Any] = field(default_factory=dict)
     # The pairs of trackers that ``is`` was applied to.
     compared: list[tuple[Any, ...]] = field(default_factory=list)
     # A tracker, and an attribute that it was asked for, by the tracker's id and the name.
@@ -74,6 +80,8 @@ class Sightings:
     constant_calls: list[FoldedCall] = field(default_factory=list)
     # Calls of native functions that Dynamo has a Python version of, and runs for real if their arguments are constant.
     substituted: list[FoldedCall] = field(default_factory=list)
+    # Functions in the graph that took nothing from it and returned nothing. Dynamo has run each for real.
+    run_for_effect: list[Any] = field(default_factory=list)
     containers: ContainerUses = field(default_factory=ContainerUses)
     calls: CallWatcher = field(init=False)
     addresses: Addresses = field(init=False)
@@ -94,6 +102,9 @@ class Sightings:
         calls.hook(InstructionTranslatorBase.BINARY_OP, self.containers.note_operator)
         calls.hook(InstructionTranslatorBase.call_function, self._any_call)
         calls.hook(InstructionTranslatorBase.load_builtin_from_argval, self._loading_builtin)
+        calls.hook(InstructionTranslatorBase._load_global, self._loading)
+        calls.hook(InliningInstructionTranslator._load_global, self._loading)
+        calls.hook(InstructionTranslatorBase.LOAD_DEREF, self._loading)
         calls.hook(InstructionTranslatorBase.IMPORT_NAME, self._importing)
         calls.hook(InstructionTranslatorBase.DELETE_ATTR, self._deleting)
         calls.hook(variables.PolyfilledFunctionVariable.call_function, self._calling_substitute)
@@ -168,6 +179,13 @@ class Sightings:
     def _comparing(self, tracer: Any, step: Any) -> None:
         self.compared.append(tuple(tracer.stack[-2:]))
 
+    def _loading(self, tracer: Any, step: Any) -> OnReturn:
+        def returned(result: Any) -> None:
+            if tracer.stack and issubclass(type(tracker := tracer.stack[-1]), variables.LazyVariableTracker):
+                self.loaded[id(tracker)] = tracker
+
+        return returned
+
     def _loading_builtin(self, tracer: Any, name: str) -> None:
         # Dynamo guards on the built-ins of the outermost frame, whichever it has read.
         if tracer.f_builtins is not tracer.output.root_tx.f_builtins:
@@ -187,9 +205,15 @@ class Sightings:
     def _finishing(self, *arguments: Any) -> None:
         self.containers.is_finishing = True
 
-    def _running_node(self, *arguments: Any) -> OnReturn:
+    def _running_node(self, tracer: Any, node: Any, *arguments: Any) -> OnReturn:
         outer, self.calls.is_in_graph = self.calls.is_in_graph, True
-        return lambda result: setattr(self.calls, "is_in_graph", outer)
+
+        def returned(result: Any) -> None:
+            self.calls.is_in_graph = outer
+            if result is None and node.op == "call_function" and not node.all_input_nodes:
+                self.run_for_effect.append(node.target)
+
+        return returned
 
     def _asking(self, tracker: Any, tracer: Any = None, name: Any = None, *rest: Any) -> OnReturn | None:
         if type(name) is not str:

@@ -86,9 +86,16 @@ def tensor_differences(expected: TensorCheck, tensor: Any) -> list[tuple[str, st
 
 
 def tensor_kind(tensor: torch.Tensor) -> str:
-    """Returns the name of a tensor's class. Dynamo takes one with the right flag for a Parameter or a Buffer."""
+    """Returns the name of a tensor's class, with the attributes that make Dynamo treat it as another.
+
+    These are the flags of a Parameter or a Buffer, and any that hide a method.
+    """
     name, state = name_of(type(tensor)), vars(tensor)
-    if type(tensor) is torch.nn.Parameter or not state:
+    if not state:
+        return name
+    if hiding := [key for key in state if hasattr(torch.Tensor, key)]:
+        name += f" with its own {', '.join(sorted(hiding))}"
+    if type(tensor) is torch.nn.Parameter:
         return name
     return name + "".join(f" as {role}" for flag, role in _ROLES.items() if state.get(flag))
 

@@ -73,6 +73,8 @@ def name_of(value: Any) -> str:
     if isinstance(value, type):
         return f"{module_name(value.__module__)}.{value.__qualname__}"
     kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return f"a {kind.__qualname__}"  # A namespace such as torch.classes would gain the name that is asked for.
     # The program's __getattr__ is passed over: it may create what it is asked for.
     read: Any = getattr if is_torch_name(kind.__module__) else kind.__getattribute__
     try:
@@ -279,7 +281,10 @@ class Fingerprinter:
         if isinstance(value, type):
             bases = {name_of(base): self.once("members", base, self._members) for base in value.__mro__}
             metaclass = name_of(type(value)) if type(value) in (type, abc.ABCMeta) else self.of(type(value))
-            return self.composite(value, bases | {"bases": of_inputs(list(bases)), "metaclass": metaclass})
+            # Error messages hold this name, which can be set apart from the qualified one.
+            is_renamed = value.__qualname__.rpartition(".")[2] != value.__name__
+            renamed = {f"{name_of(value)}.__name__": value.__name__} if is_renamed else {}
+            return self.composite(value, bases | renamed | {"bases": of_inputs(list(bases)), "metaclass": metaclass})
         if isinstance(value, NATIVE_CALLABLES):
             return self._native(value)
         if (name := by_name(value)) is not None:
