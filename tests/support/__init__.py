@@ -16,7 +16,8 @@ PRELUDE = """\
 import dataclasses, json, os, sys
 if "torch" not in sys.modules:  # Looking for garbage among torch's objects takes a third of a new process's time.
     __import__("gc").set_threshold(100_000)
-    __import__("atexit").register(__import__("gc").freeze)
+    # Triton would report frozen objects as leaks.
+    __import__("atexit").register(lambda: "triton" in sys.modules or __import__("gc").freeze())
 import torch, preheat
 import torch.nn.functional as F
 from torch import nn

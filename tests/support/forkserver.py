@@ -79,3 +79,5 @@ if __name__ == "__main__":
     gc.freeze()
     gc.enable()
     serve()
+    # Triton would report the frozen objects as leaks.
+    os._exit(0)
