@@ -2,7 +2,6 @@ import json
 import re
 
 import pytest
-import torch
 from support import cases
 
 PROGRAMS = cases("replayed.txt")
@@ -20,9 +19,6 @@ IMPORTED_FOR = {
     "python_side_effects": "the rewritten code calls object_setattr_ignore_descriptor",
     "structured_outputs": "a guard's path leads through torch._dynamo.polyfills",
 }
-if torch.__version__ >= "2.14":
-    NOT_LEAN = ("attention_layer", "control_flow_operator", "data_dependent_sizes", "random_numbers")
-    IMPORTED_FOR |= dict.fromkeys(NOT_LEAN, "the graph needs torch's own loader on this version of torch")
 
 # Prints what a comparison with eager within a tolerance does not see.
 DETAILS = """
@@ -68,3 +64,17 @@ def test_second_run_needs_no_tracing_and_no_compiler(project, name):
     if imported and name in IMPORTED_FOR:
         pytest.xfail(f"the warm start imports Dynamo, because {IMPORTED_FOR[name]}")
     assert not imported or name in USE_DYNAMO
+
+
+def test_operator_that_returns_another_dtype_than_its_fake_fails_alike_when_replayed(project):
+    project.write("""
+        @torch.library.custom_op("tests::widen", mutates_args=())
+        def widen(x: torch.Tensor) -> torch.Tensor: return x.double() if VERSION else x.clone()
+        widen.register_fake(lambda x: torch.empty_like(x))
+        try: torch.compile(lambda x: widen(x))(data(4))
+        except RuntimeError as error: print("RAISED", error)
+    """)
+    assert "RAISED" not in project.run().stdout
+    warm, fresh = project.run(VERSION=1, compiler=False), project.run(VERSION=1, dir=project.root / "empty")
+    assert (warm.served, fresh.served) == ({"direct_hits": 1}, {"compiles": 1})
+    assert ("RAISED" in warm.stdout) == ("RAISED" in fresh.stdout)

@@ -78,3 +78,15 @@ def indexing_by_tensors() -> contextlib.AbstractContextManager[Any]:
 def constant_source(name: str) -> Any:
     """Returns a source for a tensor that is in a graph, but in no frame."""
     return _imported("torch._dynamo.source").ConstantSource(name)
+
+
+# On later versions a generated module imports a check from Inductor, which takes seconds to load. This stands in.
+STAND_INS = {
+    "from torch._inductor.runtime.runtime_utils import assert_tensor_metadata": """
+def assert_tensor_metadata(result, sizes, strides, dtype, operator=None):
+    if result is not None:
+        torch._C._dynamo.guards.assert_size_stride(result, sizes, strides, operator)
+        if result.dtype is not dtype:
+            raise RuntimeError(f"{operator} returned {result.dtype}, but its fake kernel says {dtype}")
+"""
+}

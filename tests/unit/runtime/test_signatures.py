@@ -114,7 +114,6 @@ def test_reader_that_has_met_many_layouts_reads_each_as_a_new_one_would():
         assert dict(reader.signature([value], {})) == read(one, value)
 
 
-@pytest.mark.xfail(reason="the quick way to read a layout does not ask whether a tensor is still dense")
 def test_sparse_tensor_is_left_out_after_a_dense_one_too():
     reader, x = SignatureReader(Parameters(one)), torch.ones(2)
     assert reader.signature([x], {}) and not reader.signature([x.to_sparse()], {})

@@ -12,6 +12,7 @@ import torch
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.select_algorithm import extern_kernels
 
+from preheat.compat import inductor
 from preheat.entry.digest import of_inputs
 from preheat.entry.program import Constant, Wrapper
 from preheat.record.cpu.kernels import KernelCache
@@ -62,6 +63,12 @@ def _defined_by(statement: ast.stmt) -> list[str]:
     raise NotLean(f"its module runs `{ast.unparse(statement)[:60]}`")
 
 
+def _without_inductor(statement: ast.stmt) -> ast.stmt:
+    """Returns our own definition in place of an import of a helper from Inductor, and other statements as they are."""
+    stand_in = inductor.STAND_INS.get(ast.unparse(statement)) if isinstance(statement, ast.ImportFrom) else None
+    return ast.parse(stand_in).body[0] if stand_in else statement
+
+
 def _dotted_names(statement: ast.stmt) -> Iterator[str]:
     """Each name that a statement reads, with the attributes that it takes from it."""
     inner: set[ast.AST] = set()
@@ -94,7 +101,7 @@ def from_inductor(graph: CompiledFxGraph, shelf: KernelCache) -> Wrapper:
     scope = getattr(graph.current_callable, "__globals__", {})
     if scope.get("call") != graph.current_callable:
         raise NotLean("Inductor wraps its call")
-    statements = ast.parse(graph.source_code).body
+    statements = list(map(_without_inductor, ast.parse(graph.source_code).body))
     definitions = {name: statement for statement in statements for name in _defined_by(statement)}
     kept: set[ast.stmt] = set()
     kernels, constants, externs, operators = {}, {}, set(), set()

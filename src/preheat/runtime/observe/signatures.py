@@ -118,6 +118,7 @@ class ArgumentLayout:
         self._lines = [f"if len(args) != {len(args)} or len(kwargs) != {len(kwargs)}: return"]
         self._reads: list[str] = []
         self._scope: dict[str, Any] = {"layout": self, "attribute": object.__getattribute__, "has_sizes": has_sizes}
+        self._scope["strided"] = torch.strided
         # Breadth first, so that one large argument does not use up the budget.
         waiting = [(parameters.source(i), f"args[{i}]", it, 0, False) for i, it in enumerate(args)]
         waiting += [(parameters.source(name), f"kwargs[{name!r}]", kwargs[name], 0, False) for name in sorted(kwargs)]
@@ -126,6 +127,8 @@ class ArgumentLayout:
             self._scope[f"t{number}"] = type(value)
             self._lines += [f"{name} = {fetch}", f"if type({name}) is not t{number}: return"]
             is_tensor = has_sizes(value)
+            if is_tensor:
+                self._lines.append(f"if {name}.layout is not strided: return")
             if is_tensor or type(value) in (int, float):
                 if len(self.sources) < _MAX_INPUTS and (is_tensor or not in_object):
                     self.sources.append((source, is_tensor))
