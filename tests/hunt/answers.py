@@ -118,7 +118,9 @@ def answer_of(program, version, compiler, runs=1):
             *_, result = (module.run(compiler) for _ in range(runs))
             describer = _Describer(program.module)
             after = describer.globals_of(module, given)
-            effects = {name: text for name, text in after.items() if text != before.get(name)}
+            # Dynamo adds globals of its own, such as one for each result of a constant function.
+            named = set(re.findall(r"\w+", program.source(version)))
+            effects = {name: text for name, text in after.items() if text != before.get(name) and name in named}
             return Answer({"result": describer.describe(result, "result")} | ({} if program.is_untraced else effects))
     except Exception as error:
         return Answer({"result": f"raises {type(error).__name__}"}, error)

@@ -28,6 +28,9 @@ class Containment:
             logger.debug("not stored", exc_info=True)
             if required:
                 self.refuse(str(reason))
+        except RecursionError:
+            if required:
+                self.refuse("it reads data that holds itself, or is nested too deeply to be checked")
         except Exception as error:
             logger.debug("a step of storing failed", exc_info=True)
             self.errors.append(error)

@@ -150,7 +150,7 @@ class _Ledger:
     def _compared(self) -> set[int]:
         """Returns the ids of the objects that ``is`` was applied to."""
         pairs = self.census.sightings.compared
-        for left, right in pairs:
+        for left, right in (pair for pair in pairs if not _are_one(*pair)):
             if _may_be_copies(value := self.census.real(right)) and literal(value) == literal(self.census.real(left)):
                 raise NotReplayable(f"it asks whether two equal values of type {type(value).__name__} are one object")
         return {id(seen.value) for pair in pairs for seen in map(self.census.seen_through, pair) if seen}
@@ -316,6 +316,12 @@ class _Ledger:
                 with contextlib.suppress(TypeError):  # A class that cannot be hashed cannot be registered.
                     hash(self.table.values[path])
                     self._answer("tree_roles({0})", path)
+
+
+def _are_one(left: Any, right: Any) -> bool:
+    """Returns True for two trackers that are one object in every process, as when ``deepcopy`` hands a number back."""
+    source = vars(left.unwrap()).get("source")
+    return left.unwrap() is right.unwrap() or (source is not None and source == vars(right.unwrap()).get("source"))
 
 
 def _may_be_copies(value: Any) -> bool:

@@ -127,7 +127,8 @@ def search(
             step = Step(value, None, holder, template)
             if id(value) in wanted:
                 yield step
-            elif literal(value) is not None or not _leads_on(step):
+            # A tuple of plain values may hold a frozen set, whose order can count.
+            elif (type(value) is not tuple and literal(value) is not None) or not _leads_on(step):
                 continue
             if id(value) not in seen and id(value) not in closed:
                 seen[id(value)] = value

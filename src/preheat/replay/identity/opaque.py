@@ -96,6 +96,9 @@ class _Reach:
         # Of these, only the attributes count that some reachable code names. Each is given with its label.
         self.holders: dict[int, tuple[str, Any]] = {}
         self.sets: dict[str, Any] = {}
+        # The plain values, which count by their text alone unless some code applies ``is`` to two variables.
+        self.literals: dict[str, Any] = {}
+        self.compares_identity = False
         self.classes: dict[int, type] = {}
         # The objects behind each name of a class or a module, in the order in which they were met.
         self.namesakes: dict[str, list[int]] = {}
@@ -131,6 +134,8 @@ class _Reach:
             name = prefix.rpartition(".")[2]
             if name in self.handled or not name.isidentifier() or prefix == label or self.names & _COMPUTES_NAMES:
                 self.found[f"the order of {prefix}"] = self.outliner.order(members)
+        if self.compares_identity:
+            self.found |= _shared_among(self.literals)
         asked = torch_state.ASKED_ANOTHER_WAY.items()
         self.found |= {f"torch's {name}": repr(ask()) for name, ask in asked if name in self.names}
         if "ops" in self.names:
@@ -217,7 +222,7 @@ class _Reach:
         if isinstance(value, set | frozenset) and len(value) > 1:
             self.sets[label] = value
         if (text := literal(value)) is not None and not (type(value) is tuple and "frozenset" in repr(value)):
-            self.found[label] = text
+            self.found[label], self.literals[label] = text, value
         elif id(value) in self.labels:
             self.found.setdefault(label, f"as {self.labels[id(value)][1]}")
         else:
@@ -334,6 +339,7 @@ class _Reach:
         home = self.unique(str(scope.get("__name__")), scope)
         for step, following in itertools.pairwise(dis.get_instructions(code)):
             is_handled = following.opname != "CONTAINS_OP"
+            self.compares_identity |= following.opname == "IS_OP" and step.opname != "LOAD_CONST"
             if is_handled and step.opname.startswith("LOAD_") and isinstance(step.argval, str):
                 self.handled.add(step.argval)
             if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
@@ -355,6 +361,21 @@ class _Reach:
         for each in (name.partition(".")[0], name):
             if each in sys.modules and not is_compiler(each):
                 self.visit_all("module", {each: sys.modules[each]}, only_new=True)
+
+
+def _shared_among(literals: dict[str, Any]) -> dict[str, str]:
+    """Says of each plain value that equals an earlier one whether it is the same object, at any depth in tuples."""
+    shared: dict[str, str] = {}
+    copies: dict[str | None, dict[int, str]] = {}
+    waiting = sorted(literals.items(), key=lambda pair: pair[0])
+    for label, value in waiting:
+        equal = copies.setdefault(literal(value), {})
+        if equal:
+            shared[f"which object {label} is"] = equal.get(id(value), "a copy")
+        equal.setdefault(id(value), label)
+        if type(value) is tuple:
+            waiting += ((f"{label}[{index}]", item) for index, item in enumerate(value))
+    return shared
 
 
 def _rebound(code: types.CodeType) -> set[str]:
