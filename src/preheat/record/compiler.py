@@ -111,15 +111,19 @@ class Compiler:
             return answer
 
     def trace(self, query: Query, dynamo_args: Sequence[Any], is_top: bool, request: CompileRequest) -> TraceResult:
+        """Traces the frame. If that fails with sizes that other processes saw, traces it again without those."""
+        # A graph that is inspected must have the inputs of the earlier variant.
+        earlier = request.earlier if request.inspect else ()
         try:
-            return self._trace(query, dynamo_args, is_top, request)
+            with seen_sizes.restored_on_error(query.frame) if request.earlier else contextlib.nullcontext():
+                return self._trace(query, dynamo_args, is_top, request)
         except Exception:
-            if not request.steering.had_effect:
+            if not request.steering.had_effect and len(earlier) == len(request.earlier):
                 raise
-            # Some code compiles only with static sizes, and a profile must not be what makes a program fail.
-            logger.debug("a steered compile failed, and is tried again without the profile", exc_info=True)
+            # Some code compiles only with static sizes, and the store must not be what makes a program fail.
+            logger.debug("a compile failed, and is tried again without the sizes that are stored", exc_info=True)
         plain = steering.Steering(least_recompile_limit=request.steering.least_recompile_limit)
-        return self._trace(query, dynamo_args, is_top, dataclasses.replace(request, steering=plain))
+        return self._trace(query, dynamo_args, is_top, dataclasses.replace(request, earlier=earlier, steering=plain))
 
     def _trace(self, query: Query, dynamo_args: Sequence[Any], is_top: bool, request: CompileRequest) -> TraceResult:
         frame = query.frame

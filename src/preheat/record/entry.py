@@ -195,6 +195,9 @@ def for_compiled(
     assert attempt is not None
     if len(graphs) > 1:
         raise NotReplayable("Dynamo split its graph")
+    if ambient.DUAL_LEVEL in query.ambient:
+        # Dynamo asks whether each input has a tangent, and leaves no guard on the answer.
+        raise NotReplayable("it was called inside forward_ad.dual_level(), where an input may carry a tangent")
     guards = _translator(query, attempt)
     for guard in _in_order(attempt.guards):
         guards.guard(guard, attempt.sizes)

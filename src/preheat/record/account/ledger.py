@@ -14,7 +14,7 @@ import torch
 
 from preheat.entry.guards import Import, Probe
 from preheat.errors import NotReplayable
-from preheat.record.account import answers, orders, trackers
+from preheat.record.account import answers, arithmetic, orders, trackers
 from preheat.record.account.census import Census, Seen
 from preheat.record.account.sightings import Sightings
 from preheat.record.account.trackers import Depth
@@ -62,6 +62,7 @@ def account(
     ledger = _Ledger(guards, census)
     ledger.write()
     asked.write()
+    arithmetic.write(guards, census)
     orders.write(guards, census, ledger.module_tables)
     _imports(guards, census)
     read = [leaf for path in census.literals for leaf in frames.leaves(guards.values[path])]

@@ -38,6 +38,7 @@ from preheat.replay.identity.origins import home_of, is_fixed
 
 # The built-ins that can show more of an object than Dynamo wraps.
 _REVEALING_BUILTINS = (str, repr, format, ascii, dir, isinstance, issubclass)
+_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 _FOLDING_TRACKERS = (dynamo.BuiltinTracker, variables.SkipFunctionVariable, variables.TorchInGraphFunctionVariable)
 
 
@@ -82,6 +83,10 @@ class Sightings:
     substituted: list[FoldedCall] = field(default_factory=list)
     # Functions in the graph that took nothing from it and returned nothing. Dynamo has run each for real.
     run_for_effect: list[Any] = field(default_factory=list)
+    # Functions in the graph that were given only numbers, some of them dynamic, each with those numbers.
+    symbolic_calls: list[tuple[Any, tuple[Any, ...]]] = field(default_factory=list)
+    # The dynamic floats that the graph takes out of its inputs, be those floats or tensors of one element.
+    symbolic_floats: list[torch.SymFloat] = field(default_factory=list)
     containers: ContainerUses = field(default_factory=ContainerUses)
     calls: CallWatcher = field(init=False)
     addresses: Addresses = field(init=False)
@@ -205,11 +210,15 @@ class Sightings:
     def _finishing(self, *arguments: Any) -> None:
         self.containers.is_finishing = True
 
-    def _running_node(self, tracer: Any, node: Any, *arguments: Any) -> OnReturn:
+    def _running_node(self, tracer: Any, node: Any, args: Any, *arguments: Any) -> OnReturn:
+        if node.op == "call_function" and node.all_input_nodes and args and all(type(it) in _NUMBERS for it in args):
+            self.symbolic_calls.append((node.target, tuple(args)))
         outer, self.calls.is_in_graph = self.calls.is_in_graph, True
 
         def returned(result: Any) -> None:
             self.calls.is_in_graph = outer
+            if type(result) is torch.SymFloat and result.node._expr.is_Symbol:
+                self.symbolic_floats.append(result)
             if result is None and node.op == "call_function" and not node.all_input_nodes:
                 self.run_for_effect.append(node.target)
 

@@ -101,7 +101,9 @@ class GraphFacts:
             for node in positions
         ]
         policy = graph.meta.get("_checkpoint_context_fn")
-        return of_inputs(described, policy and self._callable(policy))
+        # Dynamo notes here what override_cudagraphs asks for.
+        marks = [repr(mark)] if (mark := graph.meta.get("cudagraph_annotation")) is not None else []
+        return of_inputs(described, policy and self._callable(policy), *marks)
 
     def _notes(self, node: Node) -> str:
         for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):

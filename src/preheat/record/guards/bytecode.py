@@ -22,6 +22,7 @@ from preheat.record.graph.builder import BuiltGraph
 from preheat.record.guards.paths import as_source, call_source, importable_source
 from preheat.record.guards.translator import Translator
 from preheat.record.trace.hooks import Attempt
+from preheat.replay.bytecode import original_of
 from preheat.replay.identity.fingerprint import cells, module_name, nested_code
 from preheat.replay.identity.origins import home_of, is_fixed
 
@@ -31,7 +32,11 @@ def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> s
         return "G"
     home = value.get("__name__", "") if type(value) is dict else ""
     if home in sys.modules and vars(sys.modules[home]) is value:
-        return f"vars(module({module_name(home)!r}))"
+        source = f"module({module_name(home)!r})"
+        if not is_fixed(home):
+            # The name may have gone to another module by then, as it does when one is imported anew.
+            guards.note_identity(guards.table.add("vars({0})", guards.table.add(source)))
+        return f"vars({source})"
     if type(value) is tuple:
         return f"({''.join(f'{_constant_source(item, scope, guards)}, ' for item in value)})"
     if type(value) is torch.Size:
@@ -94,6 +99,12 @@ def _resume_code(value: Any) -> types.CodeType | None:
     return code if isinstance(code, types.CodeType) and dynamo.is_resume_code(code) else None
 
 
+def _continues(function: Any, resume: types.CodeType, original: types.CodeType, scope: dict[str, Any]) -> bool:
+    """Returns True if a resume function continues the frame itself, and not a function that the frame has called."""
+    its_scope = function.__globals__ if function.__code__ is resume else cells(function)["f_globals"]
+    return its_scope is scope and original_of(resume) is original
+
+
 def input_names(sources: Sequence[Any]) -> list[str]:
     return [getattr(source, "name", "") for source in sources]
 
@@ -146,6 +157,11 @@ def stored_globals(
         elif name.startswith("__gen_rand_values"):
             found[name] = _draws(attempt.random_calls)
         elif (resume := _resume_code(value)) is not None:
+            if not _continues(value, resume, original, scope):
+                raise NotReplayable(
+                    f"it resumes inside {original_of(resume).co_qualname}, which it calls; "
+                    "turn off torch._dynamo.config.nested_graph_breaks"
+                )
             read = _globals_read(resume)
             if any(each in attempt.installed for each in read):
                 raise NotReplayable("the code after its graph break refers to objects of this process")

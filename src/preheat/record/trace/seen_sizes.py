@@ -6,8 +6,10 @@ number, or a list of these, in which "S2" stands for a stride that follows from 
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch._dynamo import pgo
@@ -45,6 +47,19 @@ def read(frame: Frame) -> dict[str, str]:
     # Weights never become dynamic, and would be most of the record.
     inputs = {name: seen for name, seen in state_of(frame).items() if "._parameters[" not in name}
     return {name: json.dumps(_plain((seen.scalar, seen.size, seen.stride))) for name, seen in inputs.items()}
+
+
+@contextlib.contextmanager
+def restored_on_error(frame: Frame) -> Iterator[None]:
+    """Puts Dynamo's record of the frame's sizes back as it was, if the block raises."""
+    state = state_of(frame)
+    before = {name: copy.copy(seen) for name, seen in state.items()}
+    try:
+        yield
+    except Exception:
+        state.clear()
+        state.update(before)
+        raise
 
 
 def seed(frame: Frame, stored: Mapping[str, str]) -> None:

@@ -29,6 +29,7 @@ from preheat.replay.identity.opaque import opaque
 from preheat.replay.identity.origins import home_of, is_fixed
 
 THREADS = "the number of threads"
+DUAL_LEVEL = "the level of forward-mode differentiation"
 
 _CONFIG_MODULES = (
     "torch._dynamo.config",
@@ -230,6 +231,8 @@ def snapshot(fingerprints: Fingerprinter) -> dict[str, str]:
     }
     if dynamo_if_loaded.raises_at_graph_breaks():
         state["error_on_graph_break"] = "True"
+    if (level := torch.autograd.forward_ad._current_level) >= 0:
+        state[DUAL_LEVEL] = str(level)
     if overrides := registries.overrides():
         state[OVERRIDES] = " ".join(overrides)
     for index, mode in enumerate(torch_function_modes()):

@@ -157,7 +157,12 @@ def without_dynamo_patch(value: Any) -> Any:
 
 def _readable(value: Any) -> str:
     # The sign of a NaN shows in copysign and signbit, but not in repr.
-    return "-nan" if type(value) is float and value != value and math.copysign(1, value) < 0 else repr(value)
+    if type(value) is float and value != value and math.copysign(1, value) < 0:
+        return "-nan"
+    try:
+        return repr(value)
+    except ValueError:  # Python limits the number of decimal digits that it prints.
+        return f"#{of_inputs((value.start, value.stop, value.step) if type(value) is range else value)}"
 
 
 def literal(value: Any) -> str | None:
