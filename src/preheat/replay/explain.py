@@ -41,6 +41,11 @@ def _names_changed(subject: str, before: list[str], now: list[str]) -> str:
     return ", ".join(changes[:3]) or f"the layers or weights of {subject} are in another order"
 
 
+def _names_a_value(label: str) -> bool:
+    """Returns False for the label of a fingerprint that stands for one aspect of an object."""
+    return label != ORDER and not label.startswith("what ")
+
+
 class Comparison:
     """Compares stored fingerprints with live ones, down to the parts that differ."""
 
@@ -61,7 +66,11 @@ class Comparison:
             yield Difference(Reason.CODE, f"{change} ({place(live.__code__)})")
             return
         was, is_now = (old.label if old else before or "unset"), (new.label if new else now or "unset")
-        if "#" not in was + is_now:
+        if is_now.startswith("what the replaced ") and not before:
+            yield Difference(reason, f"{subject} has been replaced")
+        elif was.startswith("what the replaced ") and not now:
+            yield Difference(reason, f"{subject} is no longer replaced")
+        elif "#" not in was + is_now and _names_a_value(was) and _names_a_value(is_now):
             yield Difference(reason, f"{subject} is {is_now} (stored: {was})")
         else:
             yield Difference(reason, f"{subject} {'was removed' if not now else 'has changed' if before else 'is new'}")
