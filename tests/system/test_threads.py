@@ -63,7 +63,7 @@ def test_entry_that_fails_only_for_another_thread_s_patches_is_still_hit(project
     fast = preheat.compile(model, on_miss={on_miss!r} if VERSION else None)
     if VERSION:
         from torch._inductor.graph import GraphLowering
-        from preheat.runtime.serve import search
+        from preheat.runtime.serve import answers, search
         run, find, call = GraphLowering.run, search.find, nn.Module.__call__
         def patching(*args):
             nn.Module.__call__ = lambda *args: call(*args)
@@ -72,7 +72,7 @@ def test_entry_that_fails_only_for_another_thread_s_patches_is_still_hit(project
             return run(*args)
         def finding(*args):
             found = find(*args)
-            if inside.is_set() and not release.is_set():
+            if inside.is_set() and not release.is_set() and isinstance(found, answers.Miss):
                 assert found.is_doubtful
                 release.set()
             return found
