@@ -39,6 +39,10 @@ class NotReplayable(PreheatError):
     """A result depends on something that another process could not check. The message says what."""
 
 
+class NotLean(PreheatError):
+    """A graph needs torch's own loader. The message says for what."""
+
+
 class Gone(Damaged):
     """A record was listed, and then evicted or lost with the remote store. No store is the worse for it."""
 

@@ -19,7 +19,7 @@ FLEX = """
     if "OLD" in os.environ:  # As the first release did, leave the thread count out of the target.
         from preheat.record.cpu.kernels import KernelCache
         target_of = KernelCache.target_of
-        KernelCache.target_of = lambda self, digests, on_gpu, fixed_threads: target_of(self, digests, on_gpu, False)
+        KernelCache.target_of = lambda self, digests, fixed_threads: target_of(self, digests, False)
     def f(q, mask): return flex_attention(q, q, q, block_mask=mask)
     def causal(b, h, i, j): return i >= j
     mask = create_block_mask(causal, None, None, 128, 128, device="cpu")

@@ -156,8 +156,10 @@ def test_changed_graph_builds_only_its_new_kernel(project):
 def test_torch_s_own_loader_replays_behind_the_same_guards(project):
     source = """
         if os.environ.get("FORCE"):
-            from preheat.replay.devices import machine
-            machine.HOST.loader = None
+            from preheat.errors import NotLean
+            from preheat.record.graph import wrapper
+            def refuse(*arguments): raise NotLean("it is forced")
+            wrapper.from_inductor = refuse
         def f(x): return x.sin() * <<2||3>>
         def run(compile):
             x = data(4).requires_grad_()

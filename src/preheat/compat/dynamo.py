@@ -5,23 +5,102 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import dis
+import inspect
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._dynamo import output_graph
+from torch._dynamo import output_graph, pgo, source, trace_rules
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
-from torch._dynamo.variables import VariableTracker, builtin, sets
+from torch._dynamo.variables import VariableTracker, builtin, dicts
+from torch._inductor import config, cpp_builder
+from torch.utils import _config_module
 
+from preheat import process
 from preheat.compat import patches
+from preheat.compat.evaluator import Frame
+from preheat.compat.version import RELEASE
 
 GET_ATTRIBUTE = "var_getattr" if hasattr(VariableTracker, "var_getattr") else "tp_getattro_impl"
 # The base classes of the trackers of all built-in functions, and of all sets.
-BuiltinTracker = getattr(builtin, "BaseBuiltinVariable", None) or builtin.TypeVariable
-SetTracker = getattr(sets, "BaseSetVariable", None) or sets.SetVariable
+BuiltinTracker = getattr(builtin, "BaseBuiltinVariable", None) or getattr(
+    builtin, "TypeVariable", builtin.BuiltinVariable
+)
+SetTracker = patches.SET_ITEMS.owner
+# What stands for a key in the tracker of a dict or a set.
+KeyTracker = getattr(dicts, "HashableTracker", None) or dicts.ConstDictVariable._HashableTracker
+# The functions that answer hash(), beside the built-in's own tracker.
+HASHERS = [torch._dynamo.variables.object_protocol.generic_hash] if RELEASE >= (2, 13) else []
+# Earlier versions put these around every graph. Where they do anything, the graph's metadata says so.
+IDLE_WRAPPERS = ("FunctionalizedRngRuntimeWrapper.", "EffectTokensWrapper.") if RELEASE < (2, 13) else ()
 _REBUILT = ("code", "instructions", "block_target_offset_remap")
+
+
+def back_end_arguments(mode: Any, options: Any, dynamic: Any, name: Any) -> tuple[Any, ...]:
+    """Returns the arguments of torch.compile's own wrapper around Inductor."""
+    return (mode, options, dynamic, name) if RELEASE >= (2, 12) else (mode, options, dynamic)
+
+
+def optimize(back_end: Any, fullgraph: bool, dynamic: bool | None, recompile_limit: int | None) -> Any:
+    limit = {} if recompile_limit is None else {"recompile_limit": recompile_limit}
+    return torch._dynamo.optimize(backend=back_end, nopython=fullgraph, dynamic=dynamic, **limit)
+
+
+def never_traces(frame: Frame) -> bool:
+    return bool(trace_rules.check(frame.f_code, **({"frame": frame} if RELEASE >= (2, 12) else {})))
+
+
+def code_id(frame: Frame) -> Any:
+    """Returns the key of Dynamo's record of a frame's sizes."""
+    return pgo.CodeId.make(frame.f_code, frame.closure) if RELEASE >= (2, 12) else pgo.CodeId.make(frame.f_code)
+
+
+def guard_subject(guard: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Returns the source that a guard is about, and its arguments. 2.11 puts HASATTR on the attribute itself."""
+    subject, given = guard.originating_source, getattr(guard.create_fn, "keywords", {})
+    if guard.create_fn_name() != "HASATTR" or "attr" in given:
+        return subject, given
+    subject = subject.base if isinstance(subject, source.NNModuleSource) else subject
+    return subject.base, {"attr": "__code__" if isinstance(subject, source.CodeSource) else subject.member}
+
+
+def looked_up_key(method: types.FrameType) -> Any:
+    """Returns the tracker of the key that a running method of a dict's tracker looks up, or None."""
+    if type(key := method.f_locals.get("key")) is KeyTracker:
+        return key.vt
+    return method.f_locals.get("vt") if RELEASE < (2, 12) and method.f_code.co_name == "__contains__" else None
+
+
+def autograd_parts(join: Any, args: Any, kwargs: Any) -> Any:
+    """Returns what AOTAutograd joins a forward and a backward from. 2.11 passes the parts one by one."""
+    return (
+        args[0]
+        if RELEASE >= (2, 12)
+        else types.SimpleNamespace(**inspect.signature(join).bind(*args, **kwargs).arguments)
+    )
+
+
+def takes_gradient(output: Any) -> bool:
+    return bool(output.requires_grad_for_backward if RELEASE >= (2, 12) else output.requires_grad)
+
+
+@process.once
+def add_missing_settings() -> None:
+    """Gives Inductor the setting ``cpp.march`` where it lacks one, and always builds for the CPU that it runs on."""
+    if "cpp.march" in config._config:
+        return
+    name = ["cpp.march"] if RELEASE >= (2, 12) else []
+    config._config["cpp.march"] = _config_module._ConfigEntry(_config_module._Config(default=None), *name)
+    plain = cpp_builder._get_optimization_cflags
+
+    def flags(*args: Any, **kwargs: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = plain(*args, **kwargs)
+        march = f"march={config.cpp.march or 'native'}"
+        return [march if each == "march=native" else each for each in compiling], linking
+
+    patches.COMPILER_FLAGS.install(flags)
 
 
 def binary_operator(step: Any) -> str:

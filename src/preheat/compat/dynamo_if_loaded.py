@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Container, Iterator
@@ -19,6 +20,7 @@ UTILITIES = "torch._dynamo.utils"
 STAND_INS = "torch._dynamo.external_utils"
 EVALUATION = "torch._dynamo.eval_frame"
 MUTATION_GUARD = "torch._dynamo.mutation_guard"
+GRAPH_TREES = "torch._inductor.cudagraph_trees"
 # How the names begin under which Dynamo keeps compiled graphs in a module's globals.
 GRAPH_PREFIX = "__compiled_fn"
 
@@ -53,7 +55,8 @@ def raises_at_graph_breaks() -> bool:
 
 def default_back_end() -> Any:
     registry = imports.loaded("torch._dynamo.backends.registry")
-    return registry and registry.get_default_backend()
+    # Earlier versions have no way to set one.
+    return registry.get_default_backend() if hasattr(registry, "get_default_backend") else None
 
 
 def finds_compiler() -> bool | None:
@@ -101,6 +104,21 @@ def prepare_optimizers() -> None:
     validates = distribution._validate_args
     sys.modules[EVALUATION].TorchPatcher.patch()
     distribution.set_default_validate_args(validates)
+
+
+def begin_step() -> None:
+    """Tells CUDA graphs that a new call has begun, so that they may reuse the memory of the last call's outputs."""
+    sys.modules[MUTATION_GUARD].GenerationTracker.generation += 1
+
+
+@contextlib.contextmanager
+def within_step() -> Iterator[None]:
+    """Undoes a ``begin_step`` that Dynamo makes in the block. In the middle of a call, outputs are still needed."""
+    tracker = sys.modules[MUTATION_GUARD].GenerationTracker
+    before = tracker.generation
+    yield
+    if GRAPH_TREES in sys.modules:
+        tracker.generation = before
 
 
 def bytecode_hooks() -> list[Any]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from preheat.compat import evaluator
+from preheat.compat.dynamo_if_loaded import GRAPH_TREES
 
 
 def _imported(name: str) -> Any:
@@ -29,6 +32,33 @@ def kernel_cache_class() -> Any:
 
 def cache_folder() -> Path:
     return Path(_imported("torch._inductor.runtime.cache_dir_utils").cache_dir())
+
+
+def triton_folder() -> Path:
+    """Returns Triton's cache folder, and fixes it for this process as Inductor's first kernel would."""
+    gpu = importlib.import_module("torch").cuda.current_device()
+    default = _imported("torch._inductor.runtime.cache_dir_utils").triton_cache_dir(gpu)
+    return Path(os.environ.setdefault("TRITON_CACHE_DIR", default))
+
+
+def settings(values: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which Inductor's settings have these values."""
+    patched: contextlib.AbstractContextManager[Any] = _imported("torch._inductor.config").patch(dict(values))
+    return patched
+
+
+def cudagraphify(call: Any, input_names: Sequence[str], **arguments: Any) -> Any:
+    """Returns ``call``, made to be recorded as a CUDA graph and replayed."""
+    describe = _imported("torch._inductor.cudagraph_utils").PlaceholderInfo
+    inputs = [describe(name, None, [], None) for name in input_names]
+    return _imported("torch._inductor.compile_fx").cudagraphify(call, placeholders=inputs, **arguments)
+
+
+def announce_backward(gpu: int) -> None:
+    """Tells the graph trees that a backward has begun, so that they stop keeping its forward's memory for it."""
+    trees = sys.modules.get(GRAPH_TREES)
+    if trees and (manager := trees.get_manager(gpu, create_if_none_exists=False)) is not None:
+        manager.set_to_running_backward()
 
 
 def autotuners() -> list[Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,16 +18,23 @@ _ABSENT = object()
 class Patch(NamedTuple):
     """One attribute of a module, or of a class in it."""
 
+    # The module's names in the tested versions, the newest first, with | between them.
     module: str
     # The class's names in the tested versions, the newest first. Empty for an attribute of the module itself.
     classes: tuple[str, ...]
     name: str
     # True where torch has no such attribute, or sets it on each instance.
     is_added: bool = False
+    # The first version of torch that has it. Earlier ones need no such patch.
+    since: str = "0"
+
+    @property
+    def applies(self) -> bool:
+        return bool(importlib.import_module("torch").__version__ >= self.since)
 
     @property
     def owner(self) -> Any:
-        module = importlib.import_module(self.module)
+        module = importlib.import_module(next(filter(importlib.util.find_spec, self.module.split("|"))))
         names = [name for name in self.classes if hasattr(module, name)] or self.classes
         return functools.reduce(getattr, names[:1], module)
 
@@ -38,6 +45,9 @@ class Patch(NamedTuple):
     @contextlib.contextmanager
     def replaced(self, value: Any) -> Iterator[None]:
         """Replaces the attribute for the time of the block, whether its owner has it, inherits it or has none."""
+        if not self.applies:
+            yield
+            return
         owner = self.owner
         original = vars(owner).get(self.name, _ABSENT)
         setattr(owner, self.name, value)
@@ -50,11 +60,11 @@ class Patch(NamedTuple):
                 setattr(owner, self.name, original)
 
 
-def _at(place: str, is_added: bool = False) -> Patch:
+def _at(place: str, is_added: bool = False, since: str = "0") -> Patch:
     """Reads ``module:name`` or ``module:Class.name``. A class that has had several names is ``New|Old``."""
     module, _, path = place.partition(":")
     classes, _, name = path.rpartition(".")
-    return Patch(module, tuple(filter(None, classes.split("|"))), name, is_added)
+    return Patch(module, tuple(filter(None, classes.split("|"))), name, is_added, since)
 
 
 # For good, from install(): they send the program's calls to preheat.
@@ -64,7 +74,7 @@ LOAD_ARTIFACTS = _at("torch.compiler:load_cache_artifacts")
 
 # For good, from the first save or load: torch adds these as Dynamo and Inductor are imported, if they ever are.
 ARTIFACT_LISTS = {
-    kind: _at(f"torch.compiler:CacheInfo.{kind}_artifacts", is_added=True)
+    kind: _at(f"torch.compiler._cache:CacheInfo.{kind}_artifacts", is_added=True)
     for kind in ("inductor", "autotune", "aot_autograd", "pgo", "precompile")
 }
 
@@ -76,6 +86,9 @@ CONVERT_FRAME = _at("torch._dynamo.convert_frame:_compile")
 # For good, from the first compile: vector instruction sets are probed only as far as they are asked for.
 VECTOR_SETS = _at("torch._inductor.cpu_vec_isa:valid_vec_isa_list")
 
+# For good, from the first trace, where Inductor has no setting for the CPU to build for.
+COMPILER_FLAGS = _at("torch._inductor.cpp_builder:_get_optimization_cflags")
+
 # For one trace: they keep what Dynamo would throw away.
 FINISH_ATTEMPT = _at("torch._dynamo.output_graph:OutputGraph.call_cleanup_hooks")
 BUILD_GUARDS = _at("torch._dynamo.guards:CheckFunctionManager.__init__")
@@ -86,8 +99,10 @@ CREATE_TRACER = _at("torch._dynamo.symbolic_convert:InstructionTranslator.__init
 RUN_TRACER = _at("torch._dynamo.symbolic_convert:InstructionTranslator.run")
 TAKE_AS_CONSTANT = _at("torch._dynamo.variables.functions:invoke_and_store_as_constant")
 DICT_ITEMS = _at("torch._dynamo.variables.dicts:ConstDictVariable.items", is_added=True)
-SET_ITEMS = _at("torch._dynamo.variables.sets:BaseSetVariable|SetVariable.items", is_added=True)
-CAN_REUSE_REGION = _at("torch._dynamo.variables.invoke_subgraph:has_reuse_entries")
+SET_ITEMS = _at(
+    "torch._dynamo.variables.sets|torch._dynamo.variables.dicts:BaseSetVariable|SetVariable.items", is_added=True
+)
+CAN_REUSE_REGION = _at("torch._dynamo.variables.invoke_subgraph:has_reuse_entries", since="2.12")
 IS_STANDARD_MODULE = _at("torch._dynamo.symbolic_convert:is_stdlib")
 
 # For one trace: they steer which sizes are dynamic, and which the kernels are tuned for.
@@ -117,7 +132,7 @@ IS_GCC = _at("torch._inductor.cpp_builder:is_gcc")
 IS_MSVC = _at("torch._inductor.cpp_builder:is_msvc_cl")
 
 # While a failed vector probe is run again.
-LOAD_PROBE = _at("torch._inductor.cpu_vec_isa:VecISA._probe_load")
+NAME_BINARY = _at("torch._inductor.cpp_builder:CppBuilder.get_target_file_path")
 BUILD_PROBE = _at("torch._inductor.cpu_vec_isa:VecISA.check_build")
 
 # While the header is precompiled beside the first trace. It acts on that thread alone.

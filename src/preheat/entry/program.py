@@ -7,26 +7,30 @@ import enum
 from msgspec import Struct
 
 from preheat.entry.digest import ContentDigest
+from preheat.entry.gpu import GpuPart, Setting
 
 Span = tuple[int | None, int | None]
 
 
-class Constant(Struct, frozen=True):
+class Constant(Struct, frozen=True, omit_defaults=True):
     """A tensor that the program's own source spells out, such as ``torch.tensor([1, 2])``."""
 
     dtype: str
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     data: bytes
+    # "cuda" with no index is the current GPU.
+    device: str = "cpu"
 
 
-class Wrapper(Struct, frozen=True):
+class Wrapper(Struct, frozen=True, omit_defaults=True):
     """Inductor's generated module, cut down to what ``call`` needs."""
 
     code: bytes
     kernels: dict[str, ContentDigest]
     constants: dict[str, Constant]
     operators: list[str]
+    gpu: GpuPart | None = None
 
 
 class WriteBack(Struct, frozen=True):
@@ -98,11 +102,15 @@ class LeanProgram(Struct, frozen=True, tag="lean"):
     grad_mode_after: bool | None
 
 
-class TorchProgram(Struct, frozen=True, tag="torch"):
+class TorchProgram(Struct, frozen=True, omit_defaults=True, tag="torch"):
     """Loaded by torch: its own pickle of the graph, and the C++ kernels that it will ask for, by source digest."""
 
     pickled: bytes
     kernels: dict[str, ContentDigest]
+    # Inductor's settings for CUDA graphs, which its loader reads.
+    graph_settings: dict[str, Setting] = {}
+    # The extension modules that Triton builds with a C compiler, by their paths in its cache folder.
+    triton_modules: dict[str, ContentDigest] = {}
 
 
 # The number of a piece, counted from 1, and which of its results. Piece 0 stands for the graph's own inputs.
@@ -124,10 +132,25 @@ class SplitProgram(Struct, frozen=True, tag="split"):
 Program = LeanProgram | TorchProgram | SplitProgram
 
 
+def pieces_of(program: Program) -> list[LeanProgram | TorchProgram]:
+    return [piece.program for piece in program.pieces] if isinstance(program, SplitProgram) else [program]
+
+
+def wrappers_of(program: Program) -> list[Wrapper]:
+    lean = [piece for piece in pieces_of(program) if isinstance(piece, LeanProgram)]
+    return [*(piece.forward for piece in lean), *(piece.backward.wrapper for piece in lean if piece.backward)]
+
+
 def kernels_of(program: Program) -> set[ContentDigest]:
-    if isinstance(program, SplitProgram):
-        return set().union(*(kernels_of(piece.program) for piece in program.pieces))
-    if isinstance(program, TorchProgram):
-        return set(program.kernels.values())
-    backward = program.backward.wrapper.kernels if program.backward else {}
-    return {*program.forward.kernels.values(), *backward.values()}
+    """Returns the blobs of a program's C++ kernels."""
+    holders = [*wrappers_of(program), *(piece for piece in pieces_of(program) if isinstance(piece, TorchProgram))]
+    return {digest for holder in holders for digest in holder.kernels.values()}
+
+
+def gpu_parts_of(program: Program) -> list[GpuPart]:
+    return [wrapper.gpu for wrapper in wrappers_of(program) if wrapper.gpu]
+
+
+def triton_modules_of(program: Program) -> set[ContentDigest]:
+    pieces = (piece for piece in pieces_of(program) if isinstance(piece, TorchProgram))
+    return {digest for piece in pieces for digest in piece.triton_modules.values()}

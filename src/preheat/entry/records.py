@@ -105,10 +105,15 @@ class Kernel(CodeRecord, frozen=True, kw_only=True):
 
 
 class Tuning(Record, frozen=True, kw_only=True):
-    """The launch settings that autotuning chose for a program's Triton kernels, by path in Inductor's cache."""
+    """What autotuning chose for Triton kernels. Its lookup key is their program's digest."""
 
     kind = "autotune"
+    # For torch's loader: the files that hold the choices, by path in Inductor's cache.
     files: dict[str, bytes]
+    # For the lean loader: the blob of candidates that the choice was among. The chosen builds are the only blob.
+    kernels: ContentDigest | None = None
+    # Inductor times more carefully than the lean loader, and can search beyond the candidates.
+    by_inductor: bool = True
 
 
 class Quarantine(Record, frozen=True, kw_only=True):

@@ -28,7 +28,18 @@ _SYMBOL_VERSION = re.compile(rb"\0((?:GLIBC|GLIBCXX|CXXABI)_\d[\d.]*)(?=\0)")
 _PR_SVE_GET_VL = 51
 
 # What a reader must know of a target to judge it. One that passed over any of these could run code that does not fit.
-KNOWN_REQUIREMENTS = frozenset({"threads", "sve-length", "amx-permission"})
+KNOWN_REQUIREMENTS = frozenset({"threads", "sve-length", "amx-permission", "gpus"})
+
+
+class Gpu(Struct, frozen=True):
+    """What kernels assume of one GPU."""
+
+    # None for the current one.
+    index: int | None
+    # Both must be equal: a cubin is built for one capability, and Inductor divides work by the count.
+    capability: str
+    multiprocessors: int
+    shared_memory: int
 
 
 class Target(Struct, frozen=True, omit_defaults=True):
@@ -38,17 +49,27 @@ class Target(Struct, frozen=True, omit_defaults=True):
     cpu: tuple[str, ...] = ()
     # Versions of libc and libstdc++ symbols, such as GLIBCXX_3.4.29.
     libraries: tuple[str, ...] = ()
+    # The models that it was built on. Where ``gpus`` is given, this is only shown.
     gpu: str = ""
     label: str = "native"
     # The only thread count that its kernels are fit for, or 0 if they do not say.
     threads: int = 0
     # The length of the SVE vectors that it was built for, or 0.
     sve_bits: int = 0
+    gpus: tuple[Gpu, ...] = ()
+    # The index that the current GPU must have and the reason for that, or None if the code can move to any.
+    current_gpu: int | None = None
+    tie: str = ""
+    # The least CUDA version that the driver must support, as 13000 for 13.0.
+    driver: int = 0
+    triton: str = ""
+    triton_settings: tuple[str, ...] = ()
 
 
 def requirements(target: Target) -> list[str]:
     """Returns the names in ``KNOWN_REQUIREMENTS`` that apply to a target."""
     applies = {"amx-permission": "amx_tile" in target.cpu, "sve-length": target.sve_bits, "threads": target.threads}
+    applies["gpus"] = bool(target.gpus) or target.current_gpu is not None
     return [name for name, value in applies.items() if value]
 
 
@@ -153,12 +174,10 @@ def _cpu_shortfall(needs: Target) -> str:
     return ""
 
 
-def shortfalls(needs: Target, torch_build: str, gpu: str = "") -> list[str]:
-    """Why code built for ``needs`` cannot run in this process; empty if it can."""
+def shortfalls(needs: Target, torch_build: str) -> list[str]:
+    """Returns why this process's torch, Python, system or CPU cannot run code that was built for ``needs``."""
     pairs = [("torch", needs.torch, torch_build), ("Python", needs.python, python_abi())]
     pairs.append(("system", needs.system, system()))
-    if needs.gpu:
-        pairs.append(("GPU", needs.gpu, gpu or "none"))
     found = [f"it was built for {what} {built}, and this is {here}" for what, built, here in pairs if built != here]
     if needs.system != system():
         return found

@@ -11,7 +11,7 @@ import torch
 from preheat.record.graph.builder import BuiltGraph
 from preheat.record.guards.bytecode import input_names
 from preheat.replay.devices import machine
-from preheat.replay.tensors import extent
+from preheat.replay.tensors import copy_with_strides
 
 # Both are Inductor's code for the same graph; they may differ in the order of a sum, but in nothing more.
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -22,8 +22,7 @@ def _copy(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     with torch.no_grad():
-        flat = value.detach().as_strided([extent(value)], [1]).clone()
-        return flat.as_strided(value.shape, value.stride()).detach().requires_grad_(value.requires_grad)
+        return copy_with_strides(value.detach()).detach().requires_grad_(value.requires_grad)
 
 
 def _observe(call: Callable[..., Any], inputs: Sequence[Any], order: Sequence[int]) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 import torch._dynamo
-from torch._dynamo import convert_frame, eval_frame, trace_rules
+from torch._dynamo import convert_frame, eval_frame
 
-from preheat.compat import dynamo
+from preheat.compat import dynamo, dynamo_if_loaded
 from preheat.compat.evaluator import Frame, Verdict
 from preheat.counters import Outcome
 from preheat.entry.records import Action, Entry
@@ -78,20 +78,18 @@ class Compiler:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         mode, options, dynamic = (arguments.get(name) for name in ("mode", "options", "dynamic"))
-        self._backend = _Backend(mode, copy.copy(options), dynamic, arguments.get("name"))
+        self._backend = _Backend(*dynamo.back_end_arguments(mode, copy.copy(options), dynamic, arguments.get("name")))
         self._backend.passes = arguments.get("passes") or ()
-        self._context = torch._dynamo.optimize(
-            backend=self._backend,
-            nopython=arguments.get("fullgraph", False),
-            dynamic=dynamic,
-            recompile_limit=arguments.get("recompile_limit"),
+        self._context = dynamo.optimize(
+            self._backend, arguments.get("fullgraph", False), dynamic, arguments.get("recompile_limit")
         )
+        dynamo.add_missing_settings()
 
     def config(self) -> Any:
         return self._context.compiler_config
 
     def never_traces(self, frame: Frame) -> bool:
-        return bool(trace_rules.check(frame.f_code, frame=frame))
+        return dynamo.never_traces(frame)
 
     def would_skip(self, frame: Frame, is_top: bool) -> bool:
         return not (is_top or convert_frame.has_tensor_in_frame(frame)) or frame.f_code.co_name == "__setattr__"
@@ -105,8 +103,9 @@ class Compiler:
             dynamo.restore_resume_metadata(*resumed)
         with convert_frame.compile_lock, contextlib.ExitStack() as stack:
             stack.enter_context(split.taking_whole_graphs(self._backend.build, self._backend.splits))
-            for enter in self._context.enter_exit_hooks:
-                stack.callback(enter())
+            with dynamo_if_loaded.within_step():
+                for enter in self._context.enter_exit_hooks:
+                    stack.callback(enter())
             answer: Verdict = eval_frame._callback_from_stance(self._context.callback)(frame, *dynamo_args)
             return answer
 

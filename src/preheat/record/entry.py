@@ -17,9 +17,10 @@ from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.figures import Break
 from preheat.entry.guards import Guards, Probe
-from preheat.entry.records import Action, Body, Entry, OptimizerSetup
+from preheat.entry.records import Action, Body, Entry, Graph, OptimizerSetup
+from preheat.entry.target import Target
 from preheat.errors import NotReplayable
-from preheat.record.account import ledger
+from preheat.record.account import gpus, ledger
 from preheat.record.cpu import kernels
 from preheat.record.graph.builder import BuiltGraph
 from preheat.record.graph.facts import walked_by_settings
@@ -27,10 +28,10 @@ from preheat.record.guards import bytecode
 from preheat.record.guards.paths import PathTable
 from preheat.record.guards.translator import Translator
 from preheat.record.trace import seen_sizes
-from preheat.record.trace.graph_notes import Notes
 from preheat.record.trace.hooks import Attempt, Trace
 from preheat.replay import explain, frames
 from preheat.replay.bytecode import original_of
+from preheat.replay.devices import cuda
 from preheat.replay.guards import bind
 from preheat.replay.guards.paths import imported_by
 from preheat.replay.identity import ambient
@@ -156,8 +157,21 @@ def _without_secrets(found: Break, guards: Translator) -> Break:
     return found
 
 
+def _target(action: Action, guards: Translator, body: Body, graph: Graph | None, trace: Trace) -> Target:
+    needs = graph.target if graph else kernels.current_target([])
+    used = gpus.of_tensors(guards.table) | {
+        torch.cuda.current_device() if it.index is None else it.index for it in needs.gpus
+    }
+    # Skipping a frame is right on any GPU.
+    if not used or action is not Action.RUN:
+        return needs
+    assert trace.sightings is not None
+    reason = gpus.tie(used, trace.sightings, guards.table, body)
+    return cuda.tied(needs, reason) if reason else needs
+
+
 def _assemble(
-    query: Query, action: Action, guards: Translator, body: Body, built: BuiltGraph | None, seconds: float, notes: Notes
+    query: Query, action: Action, guards: Translator, body: Body, built: BuiltGraph | None, seconds: float, trace: Trace
 ) -> NewEntry:
     _prove(body, query)
     packed, parts = records.pack(body), records.pack(query.fingerprints.parts)
@@ -170,7 +184,7 @@ def _assemble(
         name=frames.identify(query.frame).name,
         action=action,
         code=query.code,
-        target=graph.target if graph else kernels.current_target([]),
+        target=_target(action, guards, body, graph, trace),
         created=int(time.time()),
         recorder=records.RECORDER,
         options=dict(query.options),
@@ -182,8 +196,8 @@ def _assemble(
         body=of_content(packed),
         parts=of_content(parts),
         sketch=query.sketch,
-        figures=notes.figures if graph else None,
-        breaks=[_without_secrets(each, guards) for each in notes.breaks],
+        figures=trace.notes.figures if graph else None,
+        breaks=[_without_secrets(each, guards) for each in trace.notes.breaks],
     )
     return NewEntry(entry, {of_content(packed): packed, of_content(parts): parts})
 
@@ -215,7 +229,7 @@ def for_compiled(
     rewritten = bytecode.stored_code(code, original, frame.f_globals, guards)
     stored = guards.finished(_imports(guards))
     body = Body(stored, rewritten, names, seen_sizes.read(frame), setup)
-    return _assemble(query, Action.RUN, guards, body, graphs[0] if graphs else None, seconds, trace.notes)
+    return _assemble(query, Action.RUN, guards, body, graphs[0] if graphs else None, seconds, trace)
 
 
 def for_abandoned(query: Query, trace: Trace, action: Action) -> NewEntry:
@@ -231,7 +245,7 @@ def for_abandoned(query: Query, trace: Trace, action: Action) -> NewEntry:
                 guards.guard(guard, {})
     _cover(guards, query, attempt.traced)
     body = Body(guards.finished(_imports(guards)))
-    return _assemble(query, action, guards, body, None, 0, trace.notes)
+    return _assemble(query, action, guards, body, None, 0, trace)
 
 
 def for_untraced(query: Query) -> Entry:

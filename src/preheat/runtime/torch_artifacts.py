@@ -5,7 +5,6 @@ What is saved is a Mega-Cache file that plain torch loads, with a bundle inside 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,7 +35,7 @@ def _add_artifact_lists() -> None:
 
 def _info(torch_keys: Mapping[str, list[str]], own_keys: Mapping[str, list[str]]) -> Any:
     _add_artifact_lists()
-    info = sys.modules["torch.compiler"].CacheInfo()
+    info = patches.ARTIFACT_LISTS["inductor"].owner()
     info.artifacts.update(torch_keys)
     info.artifacts.update({f"preheat.{kind}": keys for kind, keys in own_keys.items()})
     return info

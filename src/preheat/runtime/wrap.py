@@ -131,6 +131,8 @@ class Context:
                     uncalled.pop(token, None)
                 if dynamo_if_loaded.stance() not in policies.STANCES or _is_being_traced():
                     return stock()(*args, **kwargs)
+                if dynamo_if_loaded.GRAPH_TREES in sys.modules:
+                    dynamo_if_loaded.begin_step()
                 if top is None:
                     pass
                 elif (rehearser := rehearsers.current()) is None:

@@ -1,3 +1,4 @@
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -14,7 +15,9 @@ ALL = [patch for held in TABLES.values() for patch in (held.values() if isinstan
 
 @pytest.mark.parametrize("patch", ALL, ids=lambda patch: ".".join([*patch.classes[:1], patch.name]))
 def test_patched_place_exists_in_this_torch(patch):
-    if not patch.is_added:
+    if not patch.applies:
+        assert importlib.util.find_spec(patch.module) is None
+    elif not patch.is_added:
         assert hasattr(patch.owner, patch.name)
     elif patch in patches.ARTIFACT_LISTS.values():
         # torch adds the same property once the module of that kind of artifact is imported.

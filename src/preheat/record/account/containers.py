@@ -15,11 +15,10 @@ from typing import Any
 
 from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables.hashable import HashableTracker
 
 from preheat.compat import dynamo
 
-# Methods of a dict's tracker that look at the one key in their variable ``key``.
+# Methods of a dict's tracker that look at one key.
 _LOOKUPS = frozenset(
     {"__contains__", "getitem_const", "getitem_const_raise_exception_if_absent", "maybe_getitem_const", "dict_get"}
     | {"realize_key_vt", "install_dict_contains_guard", "mp_subscript_impl", "sq_contains_impl"}
@@ -101,7 +100,7 @@ class ContainerUses:
         self._operands[id(tracer)] = tracer.stack[-2:]
 
     def note_copy(self, tracker: Any) -> None:
-        if issubclass(type(tracker), variables.ConstDictVariable):
+        if issubclass(type(tracker), variables.ConstDictVariable) and not issubclass(type(tracker), dynamo.SetTracker):
             self._use(tracker).is_opened = True
 
     def _use(self, tracker: Any) -> DictUse:
@@ -111,8 +110,8 @@ class ContainerUses:
         name, use = reader.f_code.co_name, self._use(tracker)
         if use.is_opened or name == "__init__" or name in _BY_NAME or _only_asks_if_constant(reader):
             return
-        if name in _LOOKUPS and type(reader.f_locals.get("key")) is HashableTracker:
-            use.keys.append(reader.f_locals["key"].vt)
+        if name in _LOOKUPS and (key := dynamo.looked_up_key(reader)) is not None:
+            use.keys.append(key)
         else:
             use.is_opened = True
 

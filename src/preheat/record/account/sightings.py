@@ -21,9 +21,8 @@ from torch._dynamo.symbolic_convert import (
     InstructionTranslator,
     InstructionTranslatorBase,
 )
-from torch._dynamo.variables import builder, functions, object_protocol
+from torch._dynamo.variables import builder, functions
 from torch._dynamo.variables.base import VariableTracker, VariableTrackerMeta
-from torch._dynamo.variables.hashable import HashableTracker
 
 from preheat.compat import dynamo, patches
 from preheat.compat.evaluator import Frame
@@ -95,13 +94,14 @@ class Sightings:
     def __post_init__(self) -> None:
         self.calls = calls = CallWatcher(lambda value: id(value) in self._of_interest)
         self.addresses = Addresses(calls)
-        calls.hook(object_protocol.generic_hash, lambda *arguments: self.addresses.note_result)
+        for hasher in dynamo.HASHERS:
+            calls.hook(hasher, lambda *arguments: self.addresses.note_result)
         calls.hook(VariableTracker.__init__, self.trackers.append)
         calls.hook(VariableTracker.clone, self.containers.note_copy)
         calls.hook(builder.VariableBuilder.__call__, self._wrapping)
         calls.hook(builder.SourcelessBuilder.create, lambda tracer, value: self._without_source(value))
         calls.hook(variables.LazyVariableTracker.peek_value, lambda tracker: self.peeked.append(tracker.source))
-        calls.hook(HashableTracker.__init__, self._hashing)
+        calls.hook(dynamo.KeyTracker.__init__, self._hashing)
         calls.hook(variables.ConstantVariable.create, self._constant)
         calls.hook(InstructionTranslatorBase.IS_OP, self._comparing)
         calls.hook(InstructionTranslatorBase.BINARY_OP, self.containers.note_operator)
@@ -249,7 +249,7 @@ class Sightings:
         function = containers.value_behind(callee)
         if (function is operator.is_ or function is operator.is_not) and len(args) == 2:
             self.compared.append(tuple(args))
-        if function is id:
+        if function is id or function is hash:
             return self.addresses.note_result
         if isinstance(callee, dynamo.BuiltinTracker) and not any(function is each for each in _REVEALING_BUILTINS):
             return None

@@ -27,7 +27,7 @@ LazyVariableTracker LazyConstant ComputedLazyConstant
 _GUARDED = """
 Tensor TensorWithTFOverride NumpyNdarray UnspecializedPython FakeItem SymNode TorchScriptObject CustomClassObject Stream
 CudaStream XpuStream Event CUDAMemPool TritonKernel DelayGraphBreak WorldMetaClass AutogradEngine FuncTorchInterpreter
-TorchFunctionModeStack Comptime
+TorchFunctionModeStack Comptime ProcessGroup
 """
 
 # These wrap each part that they read, with a source of its own. One that has no source itself cannot do that, and is
@@ -39,7 +39,7 @@ StructSequence UnspecializedNNModule UnspecializedBuiltinNNModule FSDPManagedNNM
 GenericContextWrapping AutogradFunctionContext LoggingLogger ConstDict OrderedDict DefaultDict DunderDict
 NNModuleHooksDict MappingProxy List Tuple Deque Size Slice Range Set Frozenset TupleIterator FunctoolsPartial WeakRef
 UserFunction UserMethod SkipFunction WrapperUserFunction WrapperUserMethod FunctionWrapper LruCacheWrapper Property
-StaticMethod ClassMethod ClassAttrClassMethod Debugging IgnoredFunction
+StaticMethod ClassMethod ClassAttrClassMethod Debugging IgnoredFunction FunctoolsWraps TritonSetAllocatorSkip
 """
 
 # The default: they may read anything of a real object. Most hold other trackers only, and never a real object.
@@ -80,6 +80,7 @@ VmapIncrementNestingCtxManager WhileLoopHigherOrder WhileLoopStackOutputHigherOr
 WrapHigherOrder WrapOperatorHigherOrder WrapWithAutocastHigherOrder WrapWithSetGradEnabledHigherOrder
 WrappedMethodDescriptor WrappedNestedUserFunction WrappedSkipFunction WrappedUserFunction WrappedUserMethod
 WrapperDescriptor XPUDevice ZipLongest Zip _KwargAttrException _WrappedSkipFunctionMethodDescriptorCommon
+BuiltinMethod Enum ObjectIterator TorchVersion UserDefinedEnumClass
 """
 
 _REFUSED = {
@@ -87,6 +88,7 @@ _REFUSED = {
     "NNModule": "a module that Dynamo builds into the graph",
     "KeyedJaggedTensor": "a KeyedJaggedTensor",
     "TritonSetAllocator": "Triton's allocator",
+    **dict.fromkeys(("DeviceMesh", "Placement", "PlacementClass"), "a device mesh"),
 }
 _TABLE = {
     name: depth

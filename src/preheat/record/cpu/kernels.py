@@ -69,24 +69,23 @@ def _features_built_for(label: str) -> set[str]:
     return cpu | target.hidden_features() if target.obtain_amx() else {it for it in cpu if not it.startswith("amx")}
 
 
-def _target(label: str, cpu: set[str], binaries: list[bytes], on_gpu: bool, fixed_threads: bool) -> Target:
+def _target(label: str, cpu: set[str], binaries: list[bytes], fixed_threads: bool) -> Target:
     return Target(
         torch=version.torch_build(),
         python=target.python_abi(),
         system=target.system(),
         cpu=tuple(sorted(cpu)),
         libraries=target.symbol_versions(binaries),
-        gpu=machine.accelerators() if on_gpu else "",
         label=label,
         threads=torch.get_num_threads() if fixed_threads else 0,
         sve_bits=target.sve_bits() if "sve" in cpu else 0,
     )
 
 
-def current_target(binaries: list[bytes], on_gpu: bool = False, fixed_threads: bool = False) -> Target:
+def current_target(binaries: list[bytes], fixed_threads: bool = False) -> Target:
     """Returns what code that is built here and now requires."""
     label = settings.current().target
-    return _target(label, _features_built_for(label) if binaries else set(), binaries, on_gpu, fixed_threads)
+    return _target(label, _features_built_for(label) if binaries else set(), binaries, fixed_threads)
 
 
 def _without_folders(binary: bytes) -> bytes:
@@ -173,14 +172,14 @@ class KernelCache:
             raise NotReplayable("one of its kernels was loaded by torch.compile before preheat saw it")
         return self.digest(self._given.by_source[source])
 
-    def target_of(self, digests: list[ContentDigest], on_gpu: bool, fixed_threads: bool) -> Target:
+    def target_of(self, digests: list[ContentDigest], fixed_threads: bool) -> Target:
         """Returns what a graph with these kernels requires."""
         binaries = [self.blobs[it] for it in digests]
         if self.attempt is None:
-            return current_target(binaries, on_gpu, fixed_threads)
+            return current_target(binaries, fixed_threads)
         # A kernel that Inductor had loaded already, and that came from no store, was built for this machine.
         cpu = {flag for it in digests for flag in self._given.cpu_needs.get(it) or _features_built_for("native")}
-        return _target(self.attempt.recipe.label, cpu, binaries, on_gpu, fixed_threads)
+        return _target(self.attempt.recipe.label, cpu, binaries, fixed_threads)
 
     def records(self) -> list[tuple[str, Kernel]]:
         digests = {key: self.digest(kernel) for key, kernel in self.built.items()}

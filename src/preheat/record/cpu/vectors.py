@@ -12,7 +12,7 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from torch._inductor import config, cpu_vec_isa
+from torch._inductor import config, cpp_builder, cpu_vec_isa
 
 from preheat.compat import patches
 from preheat.entry import target
@@ -108,23 +108,25 @@ def _rebuilding_broken_programs() -> contextlib.ExitStack:
 
     One that was cut short stays in torch's cache, and would fail every later probe.
     """
-    check, load = cpu_vec_isa.VecISA.check_build, cpu_vec_isa.VecISA._probe_load
-    broken: list[str] = []
+    check, name = cpu_vec_isa.VecISA.check_build, cpp_builder.CppBuilder.get_target_file_path
+    programs: dict[int, str] = {}
 
-    def loading(isa: Any, path: str) -> bool:
-        if not (loads := bool(load(isa, path))):
-            broken.append(path)
-        return loads
+    def naming(builder: Any) -> str:
+        programs[threading.get_ident()] = path = str(name(builder))
+        return path
 
     def checking(isa: Any, code: str) -> bool:
-        if (passes := bool(check(isa, code))) or not broken:
-            return passes
-        with contextlib.suppress(OSError):
-            os.unlink(broken.pop())
+        programs.pop(threading.get_ident(), None)
+        if check(isa, code):
+            return True
+        try:
+            os.unlink(programs[threading.get_ident()])
+        except (KeyError, OSError):
+            return False
         return bool(check(isa, code))
 
     stack = contextlib.ExitStack()
-    stack.enter_context(patches.LOAD_PROBE.replaced(loading))
+    stack.enter_context(patches.NAME_BINARY.replaced(naming))
     stack.enter_context(patches.BUILD_PROBE.replaced(checking))
     return stack
 

@@ -23,7 +23,7 @@ from preheat.compat import dynamo
 from preheat.counters import Outcome
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content, of_inputs
-from preheat.entry.program import TorchProgram, kernels_of
+from preheat.entry.program import TorchProgram, gpu_parts_of, kernels_of, pieces_of, triton_modules_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
 from preheat.host import toolchain
@@ -31,6 +31,8 @@ from preheat.record.account.calls import RealCall
 from preheat.record.containment import Containment
 from preheat.record.cpu import assumptions, kernels, precompiled_header, recipes, vectors
 from preheat.record.cpu.assumptions import Assumptions
+from preheat.record.gpu import placement
+from preheat.record.gpu.shelf import GpuShelf
 from preheat.record.graph import capture
 from preheat.record.graph.facts import (
     GraphFacts,
@@ -42,10 +44,12 @@ from preheat.record.graph.facts import (
 )
 from preheat.record.graph.split import Compile, Split
 from preheat.record.graph.untraced import UntracedCode
+from preheat.record.graph.wrapper import Shelves
 from preheat.record.request import CompileRequest
 from preheat.record.trace import steering
 from preheat.replay import lookup
-from preheat.replay.devices import machine
+from preheat.replay.devices import cuda, machine
+from preheat.replay.devices.base import Origin
 from preheat.replay.guards import helpers
 from preheat.replay.identity import ambient
 from preheat.replay.identity.fingerprint import Fingerprinter
@@ -55,6 +59,8 @@ from preheat.replay.program import programs, torch_loader
 # A stored graph is compiled again only if the profile's sizes are this many times its own, or the other way round.
 _WORTH_TUNING_AGAIN = 16
 _LEAST_WORK_TO_TUNE = 256
+# Triton has no class of error for this.
+_NO_C_COMPILER = "Failed to find C compiler"
 
 
 @dataclass
@@ -115,7 +121,8 @@ class _Job:
         self.shape_env = self.context.fake_mode.shape_env
         self.hints = builder.request.steering.symbol_hints(self.shape_env.tracked_fakes or ())
         self.facts: GraphFacts | None = None
-        self.on_cpu = all(each.device.type == "cpu" for each in self.inputs if isinstance(each, torch.Tensor))
+        self.devices = placement.devices_in(graph, self.inputs)
+        self.on_cpu = all(device.type in machine.HOST.types for device in self.devices)
         self.guards_before = len(self.shape_env.guards)
         # ``portable_key`` is the key that a build for a portable target gives this graph.
         self.key = self.portable_key = ""
@@ -128,6 +135,8 @@ class _Job:
             raise NotReplayable("freezing builds the weights into the graph")
         if overruled := [name for name in kernels.build_settings() if f"options.{name}" in query.options]:
             raise NotReplayable(f"the option {overruled[0]} overrules the setting `target`")
+        if unknown := machine.unknown_among(device.type for device in self.devices):
+            raise NotReplayable(f"it runs on {unknown[0]}, and only code for CPUs and NVIDIA GPUs is stored")
         if helpers.inlines_saved_tensor_hooks():
             raise NotReplayable("hooks on saved tensors are compiled into its graph")
         # Its own fingerprinter, so that the key does not depend on which stored entries were tried before.
@@ -170,12 +179,18 @@ class _Job:
         if not is_shared:
             builder.request.stop_sharing()
         started = time.perf_counter()
-        with builder.request.lease(self.key) if is_shared else contextlib.nullcontext():
+        with contextlib.ExitStack() as lease:
+            if is_shared:
+                lease.enter_context(builder.request.lease(self.key))
             builder.waited += time.perf_counter() - started
             if cache is not None and is_shared:
                 with builder.containment.step(required=False):
                     for key in self._keys():
                         cache.fetch(Graph, key)
+                    if any(cuda.is_tied_to_another(it.target) for it in cache.find(Graph, self.key).records.values()):
+                        # Each GPU needs a compile of its own, so the ranks must not take turns.
+                        lease.close()
+                        builder.request.stop_sharing()
             built = self.stored() or self.compiled(compile)
             with builder.containment.step():
                 for key, record in self.records if cache else ():
@@ -250,7 +265,7 @@ class _Job:
                 self._prepare_compiler()
                 return self._compile_and_capture(compile)
         except Exception as error:
-            if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
+            if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler) or _NO_C_COMPILER in str(error):
                 pass
             elif not any("bw_compile" in frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)):
                 raise
@@ -341,18 +356,22 @@ class _Job:
         mutated = (split or assembly).mutated_inputs()
         if not (split or len(assembly.metadata.input_info) == len(self.inputs)) or not self._apart(mutated):
             raise NotReplayable("it changes an input that shares memory with another input")
-        captured = split.capture(shelf) if split else capture.capture(built.call, assembly, shelf)
+        shelves = Shelves(shelf, GpuShelf())
+        captured = split.capture(shelves) if split else capture.capture(built.call, assembly, shelves)
         data = records.pack(captured)
         digest = of_content(data)
         if lookup.is_quarantined(cache, digest):
             raise NotReplayable("--check has quarantined this very graph")
         binaries = sorted(kernels_of(captured))
-        builder.blobs[digest] = data
+        builder.blobs |= shelves.gpu.blobs | {digest: data}
         shape_guards = self._shape_guards(self.guards_before)
-        on_gpu = machine.has_accelerator(self.facts.devices)
+        gpu_blobs = sorted({*(part.kernels for part in gpu_parts_of(captured)), *triton_modules_of(captured)})
+        facts = self.facts
+        runs_unseen_code = bool(facts.walked or facts.opaque or facts.operators or walked_by_settings(builder.query))
+        needs = shelf.target_of(binaries, assumed.thread_count)
         built.record = Graph(
-            blobs=[digest, *binaries],
-            target=shelf.target_of(binaries, on_gpu, assumed.thread_count),
+            blobs=[digest, *binaries, *gpu_blobs],
+            target=placement.target_of(needs, self.graph, self.devices, runs_unseen_code, shelves.gpu.tie),
             program=digest,
             shape_guards=shape_guards or "",
             mutated_inputs=mutated,
@@ -362,7 +381,8 @@ class _Job:
         )
         if self.key and shape_guards is not None:
             self.records.append((self.key, built.record))
-        if isinstance(captured, TorchProgram) or on_gpu:
+        shelves.gpu.keep_tuning(gpu_parts_of(captured), Origin(cache, digest))
+        if any(isinstance(piece, TorchProgram) for piece in pieces_of(captured)):
             built.call = torch_loader.keeping_tuning(built.call, cache, digest)
 
     def _shape_guards(self, before: int) -> str | None:

@@ -6,7 +6,7 @@ import contextlib
 import pickle
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,12 +20,13 @@ from torch._functorch._aot_autograd.runtime_wrappers import (
 from torch._inductor.output_code import CompiledFxGraph
 
 from preheat.compat import dynamo, patches
+from preheat.entry.gpu import Setting
 from preheat.entry.program import Alias, Backward, Base, Layout, LeanProgram, TorchProgram, Wrapper, WriteBack
-from preheat.errors import NotReplayable
-from preheat.record.cpu.kernels import KernelCache
+from preheat.errors import NotLean, NotReplayable
+from preheat.notices import logger
+from preheat.record.gpu import layers
 from preheat.record.graph import wrapper
-from preheat.record.graph.wrapper import NotLean
-from preheat.replay.devices import machine
+from preheat.record.graph.wrapper import Shelves
 from preheat.replay.identity.fingerprint import cells
 
 _DIFFERENTIATED = ("non_alias", "unsafe_view_alias", "custom_function_view")
@@ -41,6 +42,7 @@ class AotPieces:
     result: Any = None
     autograd: Any = None
     replays_views: bool = False
+    graph_settings: dict[str, Setting] = field(default_factory=dict)
 
     def mutated_inputs(self) -> list[int]:
         inputs = self.metadata.input_info
@@ -57,13 +59,14 @@ def watching_assembly() -> Iterator[AotPieces]:
         result = wrap(self, compiled, config, runtime_metadata=runtime_metadata)
         assembly.wrapper, assembly.inner, assembly.metadata, assembly.result = self, compiled, runtime_metadata, result
         assembly.replays_views = torch._functorch.config.view_replay_for_aliased_outputs
+        assembly.graph_settings = layers.graph_settings()
         return result
 
-    def joining(spec: Any, *args: Any, **kwargs: Any) -> Any:
-        assembly.autograd = spec
+    def joining(*args: Any, **kwargs: Any) -> Any:
+        assembly.autograd = spec = dynamo.autograd_parts(join, args, kwargs)
         # At run time torch reads None as "some buffers may be donated", and refuses retain_graph.
         spec.fw_metadata.bw_donated_idxs = spec.fw_metadata.bw_donated_idxs or []
-        return join(spec, *args, **kwargs)
+        return join(*args, **kwargs)
 
     with (
         patches.WRAP_GRAPH.replaced(wrapping),
@@ -81,18 +84,18 @@ def _bare(function: Any, *harmless: str) -> Any:
         elif _qualname(function).startswith("FakifiedOutWrapper.") and cells(function).get("fakified_out", ...) is None:
             # It answered one call with fake tensors, for the next piece of a split graph to be compiled on.
             function = function.__wrapped__
+        elif _qualname(function).startswith(dynamo.IDLE_WRAPPERS):
+            function = cells(function)["compiled_fn"]
         elif getattr(getattr(function, "__code__", None), "co_name", None) in harmless:
             function = function.__wrapped__
         else:
             return function
 
 
-def _wrapper(function: Any, shelf: KernelCache) -> Wrapper:
+def _wrapper(function: Any, assembly: AotPieces, shelves: Shelves) -> Wrapper:
     function = _bare(function, "_effect_tokens_wrapper")
     if isinstance(function, CompiledFxGraph):
-        if machine.loader_for(function.device_types) is None:
-            raise NotLean("it runs on an accelerator")
-        return wrapper.from_inductor(function, shelf)
+        return wrapper.from_inductor(function, shelves, assembly.graph_settings)
     if _qualname(function).startswith("make_boxed_func"):
         module = getattr(cells(function).get("f"), "__self__", None)
         if isinstance(module, torch.fx.GraphModule):
@@ -149,7 +152,7 @@ def _span(part: slice) -> tuple[int | None, int | None]:
     return part.start, part.stop
 
 
-def _backward(assembly: AotPieces, shelf: KernelCache) -> Backward:
+def _backward(assembly: AotPieces, shelves: Shelves) -> Backward:
     spec, meta = assembly.autograd, assembly.metadata
     if spec.compiled_bw_func is None:
         raise NotReplayable("its backward was not compiled with its forward")
@@ -166,12 +169,12 @@ def _backward(assembly: AotPieces, shelf: KernelCache) -> Backward:
         for i, each in enumerate(meta.output_info)
         if each.output_type.name in _DIFFERENTIATED
         and issubclass(each.raw_type, torch.Tensor)
-        and each.requires_grad_for_backward
+        and dynamo.takes_gradient(each)
     ]
     differentiated += range(first + meta.num_outputs, returned)
     hidden = [i for i, each in enumerate(changed) if each.mutates_metadata and not each.mutates_data]
     return Backward(
-        wrapper=_wrapper(spec.compiled_bw_func, shelf),
+        wrapper=_wrapper(spec.compiled_bw_func, assembly, shelves),
         returned=returned,
         saved=_span(meta.tensors_saved_for_backwards_with_vc_check_slice),
         saved_unchecked=_span(meta.tensors_saved_for_backwards_no_vc_check_slice),
@@ -188,7 +191,7 @@ def _backward(assembly: AotPieces, shelf: KernelCache) -> Backward:
     )
 
 
-def _lean(compiled: Any, assembly: AotPieces, shelf: KernelCache) -> LeanProgram:
+def _lean(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram:
     meta = assembly.metadata
     if _bare(compiled, "forward") is not assembly.result:
         raise NotLean("AOTAutograd rearranges its inputs")
@@ -196,8 +199,8 @@ def _lean(compiled: Any, assembly: AotPieces, shelf: KernelCache) -> LeanProgram
     if meta.is_rng_op_functionalized or (training and assembly.autograd.maybe_subclass_meta is not None):
         raise NotLean("it has tensor subclasses or functional random state")
     return LeanProgram(
-        forward=_wrapper(assembly.autograd.compiled_fw_func if training else assembly.inner, shelf),
-        backward=_backward(assembly, shelf) if training else None,
+        forward=_wrapper(assembly.autograd.compiled_fw_func if training else assembly.inner, assembly, shelves),
+        backward=_backward(assembly, shelves) if training else None,
         outputs=meta.num_outputs,
         write_backs=list(_write_backs(meta)),
         aliases=list(_aliases(assembly)),
@@ -209,23 +212,30 @@ def _lean(compiled: Any, assembly: AotPieces, shelf: KernelCache) -> LeanProgram
     )
 
 
-def _for_torch(compiled: Any, shelf: KernelCache, why: NotLean) -> TorchProgram:
+def _for_torch(compiled: Any, assembly: AotPieces, shelves: Shelves, why: NotLean) -> TorchProgram:
     if getattr(compiled, "serialize", None) is None:
         raise NotReplayable(f"{why}, and torch cannot serialise it")
     bundled = BundledAOTAutogradSerializableCallable
     pickled = bundled.serialize_compile_artifacts(bundled(compiled))
     entry = compiled.serialize()
-    sources = [part.result.source_code for part in (entry.compiled_fw, entry.compiled_bw) if part is not None]
+    graphs = [part.result for part in (entry.compiled_fw, entry.compiled_bw) if part is not None]
+    sources = [graph.source_code for graph in graphs]
     if any("CppWrapperCodeCache" in source for source in sources):
         raise NotReplayable("its wrapper is C++ (cpp_wrapper), which only a compiler can load")
-    kernels = {name: shelf.digest_by_source(name) for source in sources for name in wrapper.kernel_sources(source)}
+    kernels = {
+        name: shelves.cpu.digest_by_source(name) for source in sources for name in wrapper.kernel_sources(source)
+    }
     # Stack traces and comments name this machine's folders. The same length keeps the pickle whole.
     folders = re.compile(rb'(?:(?<=File ")|(?<=# kernel path: ))/[\x20\x21\x23-\x7e]*/(?=\w+\.py)')
-    return TorchProgram(folders.sub(lambda found: b"_" * len(found[0]), pickled), kernels)
+    pickled = folders.sub(lambda found: b"_" * len(found[0]), pickled)
+    if not any(map(wrapper.uses_gpu, graphs)):
+        return TorchProgram(pickled, kernels)
+    return TorchProgram(pickled, kernels, assembly.graph_settings, shelves.gpu.triton_modules())
 
 
-def capture(compiled: Any, assembly: AotPieces, shelf: KernelCache) -> LeanProgram | TorchProgram:
+def capture(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram | TorchProgram:
     try:
-        return _lean(compiled, assembly, shelf)
+        return _lean(compiled, assembly, shelves)
     except NotLean as why:
-        return _for_torch(compiled, shelf, why)
+        logger.debug("a graph needs torch's own loader, because %s", why)
+        return _for_torch(compiled, assembly, shelves, why)

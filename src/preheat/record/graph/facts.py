@@ -18,6 +18,7 @@ from preheat.replay.identity import opaque
 from preheat.replay.identity.fingerprint import Fingerprinter, cells, is_torch_function, is_torch_name, literal, name_of
 from preheat.replay.identity.origins import home_of
 from preheat.replay.lookup import Query
+from preheat.replay.tensors import device_name
 
 # Higher-order operators whose whole meaning is in the graph. Others refer to tables that live in the process.
 _SELF_CONTAINED = frozenset(
@@ -64,7 +65,6 @@ class GraphFacts:
         # The names of the functions, methods and operators that the nodes call.
         self.called: set[str] = set()
         self.numbers: set[int] = set()
-        self.devices: set[str] = set()
         self.has_side_effects = False
         self._lifted = {id(tensor): index for index, tensor in enumerate(lifted_inputs(graph).values())}
         self.digest = self._graph(graph)
@@ -106,12 +106,12 @@ class GraphFacts:
         return of_inputs(described, policy and self._callable(policy), *marks)
 
     def _notes(self, node: Node) -> str:
-        for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):
-            if isinstance(value, torch.Tensor):
-                self.devices.add(value.device.type)
         if "nested_region_config" in node.meta:
             raise NotReplayable("a nested compile region has settings of its own")
-        return repr([node.meta.get(name) for name in ("custom", "recompute", "unbacked_bindings")])
+        # "cuda" or a number in the arguments does not say whether that is the current GPU.
+        results = torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
+        gpus = "".join(device_name(each.device) for each in results if isinstance(each, torch.Tensor) and each.is_cuda)
+        return repr([node.meta.get(name) for name in ("custom", "recompute", "unbacked_bindings")]) + gpus
 
     def _target(self, graph: GraphModule, node: Node) -> str:
         if node.op == "call_function":
@@ -164,6 +164,8 @@ class GraphFacts:
             return ["dict", *(self._argument(pair, positions) for pair in value.items())]
         if isinstance(value, slice):
             return ["slice", self._argument((value.start, value.stop, value.step), positions)]
+        if type(value) is torch.device and value.type == "cuda" and value.index is not None:
+            return ["device", device_name(value)]
         if type(value) is int:
             self.numbers.add(value)
         if isinstance(value, set | frozenset):
@@ -215,7 +217,7 @@ def input_facts(value: Any, sizes: Mapping[str, Any] | None, fingerprints: Finge
     return (
         fingerprints.of(type(value)),
         str(value.dtype),
-        str(value.device),
+        device_name(value.device),
         str(layout),
         flags,
         keys,

@@ -15,8 +15,8 @@ from torch.fx import GraphModule, Node
 from preheat.compat import patches
 from preheat.entry.program import Piece, SplitProgram
 from preheat.errors import NotReplayable
-from preheat.record.cpu.kernels import KernelCache
 from preheat.record.graph import capture
+from preheat.record.graph.wrapper import Shelves
 
 Compile = Callable[[GraphModule, Sequence[Any]], Any]
 
@@ -65,7 +65,7 @@ class Split:
                         changed.add(value.untyped_storage()._cdata)
         return sorted(position for position, storage in storages.items() if storage in changed)
 
-    def capture(self, shelf: KernelCache) -> SplitProgram:
+    def capture(self, shelves: Shelves) -> SplitProgram:
         inputs = self.module.graph.find_nodes(op="placeholder")
         places = {node: (0, index) for index, node in enumerate(inputs)}
         numbers: dict[Any, int] = {}
@@ -79,7 +79,7 @@ class Split:
             return places[value]
 
         for number, (node, piece) in enumerate(self._calls(), 1):
-            pieces.append(Piece(capture.capture(piece.call, piece.assembly, shelf), list(map(place, node.args))))
+            pieces.append(Piece(capture.capture(piece.call, piece.assembly, shelves), list(map(place, node.args))))
             if self.module.get_submodule(node.target).unwrap_singleton_tuple:
                 places[node] = (number, 0)
             else:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import builtins
 import marshal
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.output_code import CompiledFxGraph
@@ -14,17 +14,27 @@ from torch._inductor.select_algorithm import extern_kernels
 
 from preheat.compat import inductor
 from preheat.entry.digest import of_inputs
+from preheat.entry.gpu import Setting
 from preheat.entry.program import Constant, Wrapper
+from preheat.errors import NotLean
 from preheat.record.cpu.kernels import KernelCache
+from preheat.record.gpu import layers
+from preheat.record.gpu.kernels import is_kernel
+from preheat.record.gpu.shelf import GpuShelf
 from preheat.record.guards.paths import as_source
-from preheat.replay.tensors import extent
+from preheat.replay.tensors import device_name, extent
 
-_HEAVY = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton", "sympy")
+_HEAVY = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton.", "sympy")
+# These only serve to compile the kernels.
+_FOR_COMPILING = ("async_compile.wait(globals())", "triton_helpers.set_driver_to_gpu()")
 _NAMESPACES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}
 
 
-class NotLean(Exception):
-    """The graph needs torch's own loader. The message says for what."""
+class Shelves(NamedTuple):
+    """Where the native code of one graph is gathered."""
+
+    cpu: KernelCache
+    gpu: GpuShelf
 
 
 def _kernel_call(node: ast.AST) -> ast.Call | None:
@@ -58,7 +68,7 @@ def _defined_by(statement: ast.stmt) -> list[str]:
             return [each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)]
         case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))) | ast.Delete() | ast.Expr(value=ast.Constant()):
             return []
-    if ast.unparse(statement) == "async_compile.wait(globals())":
+    if ast.unparse(statement) in _FOR_COMPILING:
         return []
     raise NotLean(f"its module runs `{ast.unparse(statement)[:60]}`")
 
@@ -85,26 +95,31 @@ def _dotted_names(statement: ast.stmt) -> Iterator[str]:
 
 
 def _constant(tensor: Any) -> Constant:
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.device.type != "cpu":
-        raise NotLean("it has a constant that is not a plain CPU tensor")
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_meta:
+        raise NotLean("it has a constant that is not a plain tensor")
     with torch.utils._python_dispatch._disable_current_modes():
         span = tensor.detach().resolve_conj().resolve_neg().as_strided([extent(tensor)], [1])
         data = bytes(span.view(torch.uint8).tolist())
-    return Constant(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), data)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Constant(dtype, tuple(tensor.shape), tensor.stride(), data, device_name(tensor.device))
 
 
 def _compiled(statements: list[ast.stmt]) -> bytes:
     return marshal.dumps(compile(ast.Module(statements, []), "<preheat graph>", "exec"))
 
 
-def from_inductor(graph: CompiledFxGraph, shelf: KernelCache) -> Wrapper:
-    scope = getattr(graph.current_callable, "__globals__", {})
-    if scope.get("call") != graph.current_callable:
-        raise NotLean("Inductor wraps its call")
+def uses_gpu(graph: CompiledFxGraph) -> bool:
+    return "cuda" in graph.device_types
+
+
+def from_inductor(graph: CompiledFxGraph, shelves: Shelves, graph_settings: Mapping[str, Setting]) -> Wrapper:
+    around = layers.around(graph.current_callable)
+    scope = around.scope
     statements = list(map(_without_inductor, ast.parse(graph.source_code).body))
     definitions = {name: statement for statement in statements for name in _defined_by(statement)}
     kept: set[ast.stmt] = set()
-    kernels, constants, externs, operators = {}, {}, set(), set()
+    kernels, triton_kernels, externs, operators = {}, set(), set(), set()
+    constants = {name: _constant(scope[name]) for name in around.constants()}
     waiting, seen = ["call"], set()
     while waiting:
         dotted = waiting.pop()
@@ -122,11 +137,15 @@ def from_inductor(graph: CompiledFxGraph, shelf: KernelCache) -> Wrapper:
         if name == "extern_kernels":
             externs.add(attributes[0])
             waiting.append(_extern_source(attributes[0]))
+        elif is_kernel(scope.get(name)):
+            if attributes != ["run"]:
+                raise NotLean("it does more with a Triton kernel than run it")
+            triton_kernels.add(name)
         elif statement is None or statement in kept:
             if name in scope and statement is None and not hasattr(builtins, name):
                 raise NotLean(f"Inductor gives it {name} from outside")
         elif isinstance(statement, ast.Assign) and _kernel_call(statement.value):
-            kernels[name] = shelf.digest(scope[name])
+            kernels[name] = shelves.cpu.digest(scope[name])
         elif (
             isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant) and scope[name] is not None
         ):
@@ -137,7 +156,11 @@ def from_inductor(graph: CompiledFxGraph, shelf: KernelCache) -> Wrapper:
     members = ", ".join(f"{name}={_extern_source(name)}" for name in sorted(externs))
     prelude = ast.parse(f"import torch, types\nextern_kernels = types.SimpleNamespace({members})").body
     body = prelude + [statement for statement in statements if statement in kept]
-    return Wrapper(_compiled(body), dict(sorted(kernels.items())), dict(sorted(constants.items())), sorted(operators))
+    gpu = shelves.gpu.part(graph, around, triton_kernels, body, graph_settings) if uses_gpu(graph) else None
+    if gpu is None and (around.aligned or around.follows_graph):
+        raise NotLean("Inductor wraps its call")
+    by_name = dict(sorted(kernels.items())), dict(sorted(constants.items()))
+    return Wrapper(_compiled(body), *by_name, sorted(operators), gpu)
 
 
 def from_empty_graph(module: torch.fx.GraphModule) -> Wrapper:

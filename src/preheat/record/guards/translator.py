@@ -17,6 +17,7 @@ from torch._dynamo.guards import match_on_id_for_tensor
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._guards import DuplicateInputs, StorageOverlap
 
+from preheat.compat import dynamo
 from preheat.entry.guards import Check, Fact, Guards, Hold, Import, Pin, Probe, TensorCheck
 from preheat.errors import NotReplayable
 from preheat.record.guards.checker import compile_checks
@@ -25,6 +26,7 @@ from preheat.replay.guards import bind, helpers
 from preheat.replay.guards.paths import expression
 from preheat.replay.identity.fingerprint import Fingerprinter, literal
 from preheat.replay.identity.outline import Outliner
+from preheat.replay.tensors import device_name
 
 Sizes = tuple[tuple[int | None, ...], tuple[int | None, ...]]
 
@@ -216,7 +218,7 @@ class Translator:
         self.tensors[id(tensor)] = TensorCheck(
             path,
             str(tensor.dtype),
-            str(tensor.device),
+            device_name(tensor.device),
             tensor.requires_grad,
             bind.dispatch_keys(tensor),
             *sizes,
@@ -248,7 +250,7 @@ class Translator:
 
     def guard(self, guard: Any, sizes: Mapping[Any, Sizes]) -> None:
         kind = guard.create_fn_name()
-        given = getattr(guard.create_fn, "keywords", {})
+        subject, given = dynamo.guard_subject(guard)
         if kind in _AMBIENT:
             return
         if kind == "SHAPE_ENV":
@@ -257,13 +259,13 @@ class Translator:
         elif not guard.name:
             self._process_state(kind)
         elif kind == "TENSOR_MATCH" and not match_on_id_for_tensor(guard):
-            self.tensor(self.table.of_source(guard.originating_source), sizes[guard.originating_source])
+            self.tensor(self.table.of_source(subject), sizes[subject])
         elif kind == "DUPLICATE_INPUT":
-            pair = (guard.originating_source, given["source_b"])
+            pair = (subject, given["source_b"])
             if not any(map(is_from_skip_guard_source, pair)):
                 self.test("{0} is {1}", *map(self.table.of_source, pair))
         else:
-            self._on_value(kind, self.table.of_source(guard.originating_source), given)
+            self._on_value(kind, self.table.of_source(subject), given)
 
     def _process_state(self, kind: str) -> None:
         if kind == "AUTOGRAD_SAVED_TENSORS_HOOKS" and not helpers.inlines_saved_tensor_hooks():

@@ -14,13 +14,14 @@ from typing import Any
 
 from torch._dynamo import pgo
 
+from preheat.compat import dynamo
 from preheat.compat.evaluator import Frame
 
 VARYING_NUMBER = json.dumps(["?", "?", "?"])
 
 
 def state_of(frame: Frame) -> Any:
-    return pgo.get_code_state()[pgo.CodeId.make(frame.f_code, frame.closure)].automatic_dynamic
+    return pgo.get_code_state()[dynamo.code_id(frame)].automatic_dynamic
 
 
 def _plain(value: Any) -> Any:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
-
-import torch
+from typing import Any, NamedTuple, Protocol
 
 from preheat.entry.digest import ContentDigest
-from preheat.entry.program import Constant
+from preheat.entry.program import Wrapper
+from preheat.entry.target import Target
+from preheat.store.cache import Cache
 
 Kernel = Callable[..., None]
 ReadBlob = Callable[[ContentDigest], bytes]
@@ -16,22 +16,28 @@ ReadBlob = Callable[[ContentDigest], bytes]
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
-class Loader(Protocol):
-    """Makes a device's stored code and data usable, without Inductor."""
+class Origin(NamedTuple):
+    """The stored program that a wrapper is a part of."""
 
-    def kernel(self, digest: ContentDigest, read: ReadBlob) -> Kernel: ...
-
-    def constant(self, constant: Constant) -> torch.Tensor: ...
+    cache: Cache
+    program: ContentDigest
 
 
 class Device(Protocol):
     # torch's names for the devices that this one serves.
     types: frozenset[str]
-    # None where graphs go through torch's own loader.
-    loader: Loader | None
 
     def describe(self) -> str:
-        """Returns what stored code depends on beyond the host: models and driver. It is "" if there is nothing."""
+        """Returns the models and the driver of this machine's devices, or "" if there are none."""
+
+    def shortfalls(self, needs: Target) -> list[str]:
+        """Returns why these devices cannot run code that was built for ``needs``."""
+
+    def kernels(self, wrapper: Wrapper, origin: Origin) -> dict[str, Any]:
+        """Loads the wrapper's kernels for this device, and returns the globals that it knows them by."""
+
+    def prepare_call(self, call: Boxed, scope: dict[str, Any], wrapper: Wrapper, origin: Origin) -> Boxed:
+        """Returns the wrapper's ``call``, with all that Inductor puts around it on this device."""
 
     def in_use(self) -> Sequence[int]:
         """Returns the indices that have a random generator and a queue of their own. It starts no device."""

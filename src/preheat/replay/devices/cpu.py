@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from preheat.compat import evaluator
+from preheat.compat import evaluator, version
+from preheat.entry import target
 from preheat.entry.digest import ContentDigest
-from preheat.entry.program import Constant
+from preheat.entry.program import Wrapper
 from preheat.process import SharedState
-from preheat.replay.devices.base import Kernel, Loader, ReadBlob
+from preheat.replay.devices.base import Boxed, Kernel, Origin, ReadBlob
+from preheat.replay.devices.binaries import load_as_file
 
 _DATA_POINTER = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"
 
@@ -25,24 +25,21 @@ class _LoadedKernels(SharedState):
         self.by_digest: dict[ContentDigest, Kernel] = {}
 
 
-class _CpuLoader:
-    def kernel(self, digest: ContentDigest, read: ReadBlob) -> Kernel:
-        return load_kernel(digest, read)
-
-    def constant(self, constant: Constant) -> torch.Tensor:
-        dtype = getattr(torch, constant.dtype)
-        with torch.inference_mode(False), torch._C.DisableTorchFunction():
-            flat = torch.frombuffer(bytearray(constant.data or bytes(16)), dtype=torch.uint8).clone()
-            return flat.view(dtype).as_strided(constant.sizes, constant.strides).detach()
-
-
 class Cpu:
     types = frozenset({"cpu", "meta"})
-    loader: Loader | None = _CpuLoader()
 
     def describe(self) -> str:
         """Returns "", since a target has fields of its own for the host's CPU."""
         return ""
+
+    def shortfalls(self, needs: target.Target) -> list[str]:
+        return target.shortfalls(needs, version.torch_build())
+
+    def kernels(self, wrapper: Wrapper, origin: Origin) -> dict[str, Any]:
+        return {name: load_kernel(digest, origin.cache.blob) for name, digest in wrapper.kernels.items()}
+
+    def prepare_call(self, call: Boxed, scope: dict[str, Any], wrapper: Wrapper, origin: Origin) -> Boxed:
+        return call
 
     def in_use(self) -> Sequence[int]:
         return ()
@@ -60,13 +57,7 @@ def load_kernel(digest: ContentDigest, read: ReadBlob) -> Kernel:
         # Set only once, since setenv is not safe beside another thread's getenv.
         if os.environ.get(_DATA_POINTER) != address:
             os.environ[_DATA_POINTER] = address
-        try:
-            module = _through_temporary_file(digest, binary)
-        except (OSError, ImportError):
-            if not hasattr(os, "memfd_create"):
-                raise
-            module = _through_memory(digest, binary)
-        loaded.setdefault(digest, module.kernel)
+        loaded.setdefault(digest, load_as_file(binary, f"{digest[:16]}.so", functools.partial(_import, digest)).kernel)
     return loaded[digest]
 
 
@@ -77,19 +68,3 @@ def digest_of(kernel: Kernel) -> ContentDigest | None:
 def _import(digest: str, path: str) -> Any:
     loader = importlib.machinery.ExtensionFileLoader(f"preheat_{digest}.kernel", path)
     return importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=path))
-
-
-def _through_temporary_file(digest: str, binary: bytes) -> Any:
-    with tempfile.NamedTemporaryFile(prefix=f"preheat-{digest[:16]}-", suffix=".so") as file:
-        file.write(binary)
-        file.flush()
-        return _import(digest, file.name)
-
-
-def _through_memory(digest: str, binary: bytes) -> Any:
-    """Loads a kernel with no file, for a temporary folder that is full, read-only or mounted noexec."""
-    descriptor = os.memfd_create("preheat-kernel")
-    # It stays open: the dynamic loader knows a library by its path, and a reused number would give it this one again.
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(binary)
-    return _import(digest, f"/proc/self/fd/{descriptor}")

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 import torch
 
 from preheat import settings
-from preheat.compat import version
 from preheat.entry import target
-from preheat.replay.devices.base import Device, Loader
+from preheat.replay.devices.base import Device
 from preheat.replay.devices.cpu import Cpu
 from preheat.replay.devices.cuda import Cuda
 
@@ -18,18 +17,15 @@ HOST: Device = Cpu()
 DEVICES: tuple[Device, ...] = (HOST, Cuda())
 
 
-def loader_for(types: Iterable[str] = ()) -> Loader | None:
-    """Returns the loader of kernels and constants for these types of device, or None if torch must load the graph."""
-    beyond_host = set(types) - HOST.types
-    return next((device.loader for device in DEVICES if beyond_host <= device.types), None)
-
-
-def has_accelerator(types: Iterable[str]) -> bool:
-    return not HOST.types.issuperset(types)
+def unknown_among(types: Iterable[str]) -> list[str]:
+    """Returns the kinds of device among these for which preheat stores no code."""
+    # torch shows AMD's GPUs under the same name as NVIDIA's.
+    named = {"ROCm" if each == "cuda" and torch.version.hip else each for each in types}
+    return sorted(named.difference(*(device.types for device in DEVICES)))
 
 
 def accelerators() -> str:
-    """Returns the models and drivers of this machine's accelerators, as a target names them."""
+    """Returns the models and drivers of this machine's accelerators."""
     return "; ".join(filter(None, (device.describe() for device in DEVICES)))
 
 
@@ -50,7 +46,7 @@ def generators_restored() -> contextlib.AbstractContextManager[None]:
 
 def shortfalls(needs: target.Target) -> list[str]:
     """Returns why code that was built for ``needs`` cannot be used here. The list is empty if it can."""
-    found = target.shortfalls(needs, version.torch_build(), accelerators() if needs.gpu else "")
+    found = [text for device in DEVICES for text in device.shortfalls(needs)]
     # A build for other machines must not be satisfied by code that runs only here.
     if (wanted := settings.current().target) not in ("native", needs.label):
         found.append(f"it was built for the target {needs.label}, and the setting asks for {wanted}")

@@ -71,7 +71,7 @@ def tensor_differences(expected: TensorCheck, tensor: Any) -> list[tuple[str, st
     pairs = [
         ("type", tensor_kind(tensor), expected.kind),
         ("dtype", str(tensor.dtype), expected.dtype),
-        ("device", str(tensor.device), expected.device),
+        ("device", str(tensor.device), _device_text(tensor, expected.device)),
         ("requires_grad", str(tensor.requires_grad), str(expected.requires_grad)),
     ]
     found = [pair for pair in pairs if pair[1] != pair[2]]
@@ -84,6 +84,10 @@ def tensor_differences(expected: TensorCheck, tensor: Any) -> list[tuple[str, st
     if not helpers.marks_within(tensor, expected.marks):
         found.append(("marked dimensions", str(helpers.marks_of(tensor)), str(expected.marks or "none")))
     return found
+
+
+def _device_text(tensor: torch.Tensor, stored: str) -> str:
+    return f"cuda:{torch.cuda.current_device()}" if stored == "cuda" and tensor.is_cuda else stored
 
 
 def tensor_kind(tensor: torch.Tensor) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.utils._device
 
-from preheat.compat import dynamo_if_loaded, evaluator, imports
+from preheat.compat import dynamo_if_loaded, evaluator, imports, version
 from preheat.replay.frames import leaves
 from preheat.replay.identity import registries
 from preheat.replay.identity.fingerprint import (
@@ -127,7 +127,7 @@ def _changed_settings() -> Iterator[tuple[str, Any]]:
     for module_name in _CONFIG_MODULES:
         module = imports.loaded(module_name)
         for name, setting in getattr(module, "_config", {}).items():
-            value = setting.user_override.get()
+            value = version.override_of(setting)
             if value is not unset and _matters(name):
                 default = setting.default if setting.env_value_default is unset else setting.env_value_default
                 if value is not default and value != default:

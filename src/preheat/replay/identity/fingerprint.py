@@ -27,6 +27,7 @@ from preheat.compat import dynamo_if_loaded
 from preheat.entry.digest import of_inputs
 from preheat.entry.guards import Parts
 from preheat.errors import NotReplayable
+from preheat.replay.tensors import device_name
 
 _READABLE = frozenset(
     {type(None), bool, int, float, complex, range, type(...), type(NotImplemented)}
@@ -298,7 +299,8 @@ class Fingerprinter:
             # A tensor that is itself guarded is a graph input. One inside an object may have been read as a constant.
             if self._depth > 1:
                 raise NotReplayable("an object that Dynamo knows by identity holds a tensor")
-            layout = f"{value.dtype} {list(value.shape)} {value.stride()} {value.device} {value.requires_grad}"
+            device = device_name(value.device)
+            layout = f"{value.dtype} {list(value.shape)} {value.stride()} {device} {value.requires_grad}"
             return self.composite(value, {"type": self.of(kind), "layout": layout})
         if kind in (tuple, list, type({}.keys())):
             return self.composite(value, {str(index): self.of(item) for index, item in enumerate(value)})

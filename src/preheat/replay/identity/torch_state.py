@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from preheat.errors import NotReplayable
-from preheat.replay.devices import machine
 from preheat.replay.identity.fingerprint import name_of, nested_code
 from preheat.replay.identity.origins import home_of, is_compiler, is_query, is_traced_state
 
@@ -25,7 +24,8 @@ def _process_group() -> object:
 
 
 def _gpus() -> object:
-    return torch.cuda.device_count(), machine.accelerators()
+    devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [(it.name, it.major, it.minor, it.multi_processor_count, it.total_memory) for it in devices]
 
 
 # Questions that take arguments, or that would start CUDA, each with one that tells as much.

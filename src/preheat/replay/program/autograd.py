@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from preheat.compat import evaluator
+from preheat.compat import evaluator, version
 from preheat.entry.program import Backward, Layout
 from preheat.replay.devices.base import Boxed
 
@@ -80,7 +80,8 @@ def differentiable(forward: Boxed, backward: Boxed, plan: Backward) -> Boxed:
             return tuple(returned)
 
         @staticmethod
-        def backward(ctx: Any, gradients: list[Any]) -> Any:
+        def backward(ctx: Any, *given: Any) -> Any:
+            gradients = given[0] if version.BOXES_GRADIENTS else list(given)
             with evaluator.frames_unwatched():
                 _check_backward_is_allowed(plan)
                 inputs = [*ctx.sizes, *ctx.saved_tensors, *ctx.unchecked]

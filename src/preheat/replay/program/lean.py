@@ -14,27 +14,35 @@ from typing import Any
 
 import torch
 
-from preheat.compat import inductor
-from preheat.entry.program import Alias, Base, LeanProgram, Wrapper, WriteBack
+from preheat.compat import inductor, version
+from preheat.entry.program import Alias, Base, Constant, LeanProgram, Wrapper, WriteBack
 from preheat.replay.devices import machine
-from preheat.replay.devices.base import Boxed, ReadBlob
+from preheat.replay.devices.base import Boxed, Origin
 from preheat.replay.program.autograd import differentiable
 
 
-def load_wrapper(wrapper: Wrapper, read: ReadBlob) -> Boxed:
+def _tensor(constant: Constant) -> torch.Tensor:
+    dtype = getattr(torch, constant.dtype)
+    with torch.inference_mode(False), torch._C.DisableTorchFunction():
+        flat = torch.frombuffer(bytearray(constant.data or bytes(16)), dtype=torch.uint8).to(constant.device, copy=True)
+        return flat.view(dtype).as_strided(constant.sizes, constant.strides).detach()
+
+
+def load_wrapper(wrapper: Wrapper, origin: Origin) -> Boxed:
     for name in wrapper.operators:
         try:
             operator.attrgetter(name)(torch.ops)
         except AttributeError:
             inductor.define_operators()
             operator.attrgetter(name)(torch.ops)
-    loader = machine.loader_for()
-    assert loader is not None
     scope: dict[str, Any] = {"__name__": "preheat_graph"}
-    scope |= {name: loader.kernel(digest, read) for name, digest in wrapper.kernels.items()}
-    scope |= {name: loader.constant(constant) for name, constant in wrapper.constants.items()}
+    for device in machine.DEVICES:
+        scope |= device.kernels(wrapper, origin)
+    scope |= {name: _tensor(constant) for name, constant in wrapper.constants.items()}
     exec(marshal.loads(wrapper.code), scope)
     call: Boxed = scope["call"]
+    for device in machine.DEVICES:
+        call = device.prepare_call(call, scope, wrapper, origin)
     return call
 
 
@@ -122,7 +130,7 @@ def _with_effects(call: Boxed, program: LeanProgram) -> Boxed:
             outputs[alias.output] = base if same else _view(alias, known, base, outputs[alias.output])
         for index, dims in program.dynamic_dims:
             # Dynamo reads this when the tensor enters another graph, and starts with those sizes dynamic.
-            vars(outputs[index]).setdefault("_dynamo_propagated_dynamic_indices", set()).update(dims)
+            vars(outputs[index]).setdefault(version.DYNAMIC_SIZES_MARK, set()).update(dims)
         if program.grad_mode_after is not None:
             torch._C._set_grad_enabled(program.grad_mode_after)
         return outputs
@@ -130,9 +138,9 @@ def _with_effects(call: Boxed, program: LeanProgram) -> Boxed:
     return run
 
 
-def load(program: LeanProgram, read: ReadBlob) -> Boxed:
+def load(program: LeanProgram, origin: Origin) -> Boxed:
     def prepared(wrapper: Wrapper) -> Boxed:
-        call = load_wrapper(wrapper, read)
+        call = load_wrapper(wrapper, origin)
         return _without_autocast(call) if program.without_autocast else call
 
     call = prepared(program.forward)

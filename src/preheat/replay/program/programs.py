@@ -15,7 +15,7 @@ from preheat.compat import evaluator
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest
 from preheat.entry.program import LeanProgram, Program, TorchProgram
-from preheat.replay.devices.base import Boxed
+from preheat.replay.devices.base import Boxed, Origin
 from preheat.replay.program import lean, torch_loader
 from preheat.replay.report_hooks import ReportHooks
 from preheat.store.cache import Cache
@@ -40,7 +40,7 @@ def _modes_cleared() -> Iterator[None]:
 
 def _boxed(program: Program, digest: ContentDigest, cache: Cache) -> Boxed:
     if isinstance(program, LeanProgram):
-        return lean.load(program, cache.blob)
+        return lean.load(program, Origin(cache, digest))
     if isinstance(program, TorchProgram):
         return torch_loader.load(program, digest, cache)
     pieces = [(_boxed(piece.program, digest, cache), piece.inputs) for piece in program.pieces]

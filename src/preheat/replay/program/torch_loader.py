@@ -1,4 +1,4 @@
-"""Loads a program through torch's own loader: for GPUs, and for graphs that the lean loader does not cover.
+"""Loads a program through torch's own loader, which is for graphs that the lean loader does not cover.
 
 It costs the imports of Dynamo and Inductor, but no tracing. Its C++ kernels still come from the store.
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from preheat import atomic
 from preheat.compat import inductor, patches
 from preheat.entry.digest import ContentDigest, of_inputs
 from preheat.entry.program import TorchProgram
@@ -49,6 +50,16 @@ def _restore_tuning(cache: Cache, digest: ContentDigest) -> bool:
     return bool(found)
 
 
+def _restore_triton_modules(program: TorchProgram, cache: Cache) -> None:
+    """Puts the modules that Triton would build with a C compiler where it looks for them."""
+    for name, digest in program.triton_modules.items():
+        file = inductor.triton_folder() / os.path.basename(os.path.dirname(name)) / os.path.basename(name)
+        if ".." not in name and not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with atomic.replacing(file) as temporary:
+                temporary.write_bytes(cache.blob(digest))
+
+
 def keeping_tuning(call: Callable[..., Any], cache: Cache, digest: ContentDigest) -> Callable[..., Any]:
     """Returns ``call``, made to store its autotuning results. Triton kernels are tuned when they first run."""
     # A training graph's backward has run by the time its forward is called again.
@@ -85,8 +96,9 @@ def load(program: TorchProgram, digest: ContentDigest, cache: Cache) -> Boxed:
         return lambda: kernel
 
     tuned = _restore_tuning(cache, digest)
+    _restore_triton_modules(program, cache)
     # torch's loader uses the state that a compile does, so this load waits for one that is under way.
-    with inductor.compile_lock(), kernels_from(stored):
+    with inductor.compile_lock(), inductor.settings(program.graph_settings), kernels_from(stored):
         compiled = inductor.deserialise(program.pickled)
 
     def call(inputs: list[Any]) -> Any:

@@ -18,6 +18,7 @@ from preheat.notices import warn_once
 from preheat.record.compiler import TraceResult
 from preheat.record.request import CompileRequest
 from preheat.record.trace.steering import Steering
+from preheat.replay.devices import cuda, machine
 from preheat.replay.lookup import Explanation, Query
 from preheat.runtime.serve import faults, guidance, misses, search, variants
 from preheat.runtime.serve.answers import Answer, Found, Miss, Ready
@@ -54,6 +55,9 @@ def compile_or_await(arrival: Arrival, miss: Miss) -> Answer:
     with shared(arrival, miss, key) as sharing:
         if not isinstance(found := sharing.found, Miss):
             return found
+        if found.candidates and any(cuda.is_tied_to_another(it.entry.target) for it in found.candidates.all):
+            # Each GPU needs a trace of its own, so the ranks must not take turns.
+            sharing.stop()
         why = misses.explain(arrival, found)
         request = _request(arrival, found, why)
         request = dataclasses.replace(request, lease=sharing.lease_graph, stop_sharing=sharing.stop)
@@ -65,8 +69,8 @@ def compile_or_await(arrival: Arrival, miss: Miss) -> Answer:
 
 def _lease_key(arrival: Arrival, query: Query) -> str:
     state = sorted((query.options | query.ambient).items())
-    machine = (version.torch_build(), settings.current().target)
-    return of_inputs(arrival.identity.key, query.code, repr(arrival.calls.signature), state, machine)
+    build = (version.torch_build(), settings.current().target, machine.accelerators_in_use() and machine.accelerators())
+    return of_inputs(arrival.identity.key, query.code, repr(arrival.calls.signature), state, build)
 
 
 def _request(arrival: Arrival, miss: Miss, why: Explanation) -> CompileRequest:

@@ -1,0 +1,1 @@
+"""Captures what Inductor built for NVIDIA GPUs, and finds out whether it can move to another of them."""
