@@ -113,6 +113,36 @@ def dynamic_launcher(compile, device):
     return lambda: f(x)
 
 
+def optimizer(compile, device):
+    weight = nn.Parameter(data(64).to(device))
+    weight.grad = data(64, seed=1).to(device)
+    adam = torch.optim.Adam([weight], lr=0.1)
+    f = compile(lambda: adam.step())
+    return lambda: (f(), weight.detach().clone())[1]
+
+
+def _own_kernel(name, compile, device):
+    import own_kernels
+
+    x = data(100).to(device)
+    if device == "cpu":
+        return lambda: own_kernels.expected(x)
+    f = compile(getattr(own_kernels, name))
+    return lambda: f(x)
+
+
+def own_kernel(compile, device):
+    return _own_kernel("plain", compile, device)
+
+
+def own_kernel_autotuned(compile, device):
+    return _own_kernel("autotuned", compile, device)
+
+
+def own_kernel_in_operator(compile, device):
+    return _own_kernel("in_operator", compile, device)
+
+
 def _by_index(f, compile, device):
     """Returns a step that compares with eager on the same GPU, since the CPU has no index."""
     x = data(11).to(device)

@@ -45,6 +45,19 @@ def _compiler() -> Finding:
     return Finding("ok", "compiler", path)
 
 
+def _gpus() -> Iterator[Finding]:
+    from preheat.replay.devices import cuda, machine
+
+    if not (found := machine.accelerators()):
+        return
+    if unknown := machine.unknown_among(["cuda"]):
+        yield Finding("note", "GPU", f"{found}; code for {unknown[0]} is not stored")
+    elif triton := cuda.triton_version():
+        yield Finding("ok", "GPU", f"{found}, Triton {triton}")
+    else:
+        yield Finding("note", "GPU", f"{found}; Triton is not installed, so only stored entries run compiled")
+
+
 def _store(has_torch: bool) -> Iterator[Finding]:
     from preheat.entry.records import Entry, unconfirmed, unknown_rules
     from preheat.host import stores
@@ -130,14 +143,16 @@ def _shown(name: str, value: object) -> str:
 
 
 def doctor(args: argparse.Namespace) -> int:
-    """Check the set-up: torch, the compiler, the stores, the keys and the settings"""
+    """Check the set-up: torch, the compiler, the GPUs, the stores, the keys and the settings"""
     torch = _torch()
     findings = [
         Finding("ok", "preheat", f"{preheat.__version__} on Python {platform.python_version()}"),
         torch,
         _compiler(),
     ]
-    findings += _store(has_torch="cannot be imported" not in torch.text)
+    has_torch = "cannot be imported" not in torch.text
+    findings += _gpus() if has_torch else ()
+    findings += _store(has_torch)
     findings += [_remote()] if settings.current().remote else []
     findings += _keys()
     chosen = {name: (value, source) for source, layer in settings.layers().items() for name, value in layer.items()}

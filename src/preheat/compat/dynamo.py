@@ -15,6 +15,7 @@ from torch._dynamo import output_graph, pgo, source, trace_rules
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
 from torch._dynamo.variables import VariableTracker, builtin, dicts
+from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch._inductor import config, cpp_builder
 from torch.utils import _config_module
 
@@ -35,6 +36,8 @@ KeyTracker = getattr(dicts, "HashableTracker", None) or dicts.ConstDictVariable.
 HASHERS = [torch._dynamo.variables.object_protocol.generic_hash] if RELEASE >= (2, 13) else []
 # Earlier versions put these around every graph. Where they do anything, the graph's metadata says so.
 IDLE_WRAPPERS = ("FunctionalizedRngRuntimeWrapper.", "EffectTokensWrapper.") if RELEASE < (2, 13) else ()
+# Whether Dynamo puts an optimizer's setting ``capturable`` back once it has made the state.
+RESTORES_CAPTURABLE = hasattr(OptimizerVariable, "_safe_to_set_capturable")
 _REBUILT = ("code", "instructions", "block_target_offset_remap")
 
 
@@ -68,7 +71,8 @@ def guard_subject(guard: Any) -> tuple[Any, Mapping[str, Any]]:
 
 def looked_up_key(method: types.FrameType) -> Any:
     """Returns the tracker of the key that a running method of a dict's tracker looks up, or None."""
-    if type(key := method.f_locals.get("key")) is KeyTracker:
+    key: Any = method.f_locals.get("key")
+    if type(key) is KeyTracker:
         return key.vt
     return method.f_locals.get("vt") if RELEASE < (2, 12) and method.f_code.co_name == "__contains__" else None
 

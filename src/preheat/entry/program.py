@@ -143,8 +143,9 @@ def wrappers_of(program: Program) -> list[Wrapper]:
 
 def kernels_of(program: Program) -> set[ContentDigest]:
     """Returns the blobs of a program's C++ kernels."""
-    holders = [*wrappers_of(program), *(piece for piece in pieces_of(program) if isinstance(piece, TorchProgram))]
-    return {digest for holder in holders for digest in holder.kernels.values()}
+    tables = [piece.kernels for piece in pieces_of(program) if isinstance(piece, TorchProgram)]
+    tables += [wrapper.kernels for wrapper in wrappers_of(program)]
+    return {digest for table in tables for digest in table.values()}
 
 
 def gpu_parts_of(program: Program) -> list[GpuPart]:

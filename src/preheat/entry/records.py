@@ -166,12 +166,21 @@ class RandomGlobal(Struct, frozen=True, tag="random"):
 Global = ModuleGlobal | PathGlobal | GraphGlobal | ResumeGlobal | RandomGlobal
 
 
+class Capturable(enum.IntEnum):
+    """For how long Dynamo sets ``capturable`` in an optimizer's groups, so that steps are counted on their GPU."""
+
+    UNCHANGED = 0
+    FOR_GOOD = 1
+    WHILE_STATE_IS_MADE = 2
+
+
 class OptimizerSetup(Struct, frozen=True):
     """A call that creates an optimizer's state. Dynamo makes it while tracing, and then guards on that state."""
 
     path: int
     group: int
     lists: int
+    capturable: Capturable = Capturable.UNCHANGED
 
 
 class Body(Struct, frozen=True):

@@ -13,11 +13,12 @@ import msgspec
 import torch
 from torch._guards import Guard
 
+from preheat.compat import dynamo
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.figures import Break
 from preheat.entry.guards import Guards, Probe
-from preheat.entry.records import Action, Body, Entry, Graph, OptimizerSetup
+from preheat.entry.records import Action, Body, Capturable, Entry, Graph, OptimizerSetup
 from preheat.entry.target import Target
 from preheat.errors import NotReplayable
 from preheat.record.account import gpus, ledger
@@ -34,7 +35,7 @@ from preheat.replay.bytecode import original_of
 from preheat.replay.devices import cuda
 from preheat.replay.guards import bind
 from preheat.replay.guards.paths import imported_by
-from preheat.replay.identity import ambient
+from preheat.replay.identity import ambient, triton_kernels
 from preheat.replay.identity.fingerprint import Fingerprinter, cells, nested_code, wrapped_functions
 from preheat.replay.identity.origins import is_fixed
 from preheat.replay.lookup import Query
@@ -99,6 +100,10 @@ def _add_graph(guards: Translator, built: BuiltGraph) -> None:
     assert built.facts is not None and built.record is not None
     for name in sorted(built.facts.operators):
         guards.fact(guards.table.add(repr(name)), Probe.OPERATOR)
+    pinned = {id(triton_kernels.function_of(guards.values[pin.path])) for pin in guards.pins}
+    for kernel in map(triton_kernels.function_of, built.facts.triton_kernels):
+        if id(kernel) not in pinned:
+            raise NotReplayable(f"the Triton kernel {kernel.__name__} cannot be found again")
     if built.record.mutated_inputs:
         guards.no_overlap(built.sources, built.record.mutated_inputs)
 
@@ -109,9 +114,10 @@ def _optimizer_setup(guards: Translator, trace: Trace) -> list[OptimizerSetup]:
         if named or any(each != [] for each in lists):
             raise NotReplayable(f"{type(optimizer).__name__} creates its state in a way that cannot be repeated")
         index = next(index for index, each in enumerate(optimizer.param_groups) if each is group)
-        # On a GPU, Dynamo changes the group's settings first. There the entry fits once the state exists.
-        if all(parameter.is_cpu for parameter in group["params"]):
-            calls.append(OptimizerSetup(guards.table.locate(optimizer), index, len(lists)))
+        capturable = Capturable.UNCHANGED
+        if not all(parameter.is_cpu for each in optimizer.param_groups for parameter in each["params"]):
+            capturable = Capturable.WHILE_STATE_IS_MADE if dynamo.RESTORES_CAPTURABLE else Capturable.FOR_GOOD
+        calls.append(OptimizerSetup(guards.table.locate(optimizer), index, len(lists), capturable))
     return list(dict.fromkeys(calls))
 
 

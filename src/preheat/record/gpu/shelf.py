@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from preheat.compat import inductor
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.gpu import GpuPart, Setting
@@ -19,6 +18,8 @@ from preheat.record.gpu.kernels import Autotuners
 from preheat.record.gpu.layers import Layers
 from preheat.replay.devices import tuning
 from preheat.replay.devices.base import Origin
+
+_TRITON_MODULE = re.compile(r" (/.*/(?:cuda_utils|__triton_launcher)\.[^/]*so)$", re.MULTILINE)
 
 
 class GpuShelf:
@@ -62,8 +63,7 @@ class GpuShelf:
     def triton_modules(self) -> dict[str, ContentDigest]:
         """Returns the extension modules that Triton has built with a C compiler and loaded into this process."""
         self.tie = "torch's own loader has to load it"
-        folder = re.escape(str(inductor.triton_folder().resolve()))
-        files = set(map(Path, re.findall(rf"{folder}/[^/\n]+/[^/\n]+\.so$", Path("/proc/self/maps").read_text(), re.M)))
+        files = set(map(Path, _TRITON_MODULE.findall(Path("/proc/self/maps").read_text())))
         return {f"{file.parent.name}/{file.name}": self._add(file.read_bytes()) for file in sorted(files)}
 
     def keep_tuning(self, parts: Collection[GpuPart], origin: Origin) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import get_static_address_type
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 from torch.fx import GraphModule, Node
 
 from preheat.entry.digest import InputDigest, of_inputs
@@ -61,6 +62,7 @@ class GraphFacts:
         # The ids of the program's code that the digest covers, with all that it can read.
         self.walked: set[int] = set()
         self.opaque: list[Any] = []
+        self.triton_kernels: list[Any] = []
         self.operators: set[str] = set()
         # The names of the functions, methods and operators that the nodes call.
         self.called: set[str] = set()
@@ -97,13 +99,25 @@ class GraphFacts:
     def _graph(self, graph: GraphModule) -> InputDigest:
         positions = {node: index for index, node in enumerate(graph.graph.nodes)}
         described = [
-            (node.op, self._target(graph, node), self._argument((node.args, node.kwargs), positions), self._notes(node))
+            (node.op, self._target(graph, node), self._argument(self._given_to(node), positions), self._notes(node))
             for node in positions
         ]
         policy = graph.meta.get("_checkpoint_context_fn")
         # Dynamo notes here what override_cudagraphs asks for.
         marks = [repr(mark)] if (mark := graph.meta.get("cudagraph_annotation")) is not None else []
         return of_inputs(described, policy and self._callable(policy), *marks)
+
+    def _given_to(self, node: Node) -> tuple[Any, Any]:
+        """Returns a node's arguments, with fingerprints in place of the numbers that stand for a Triton kernel."""
+        if node.target is not triton_kernel_wrapper_mutation:
+            return node.args, node.kwargs
+        self.triton_kernels.append(kernel := kernel_side_table.get_kernel(node.kwargs["kernel_idx"]))
+        constants = kernel_side_table.get_constant_args(node.kwargs["constant_args_idx"])
+        return node.args, {
+            **node.kwargs,
+            "kernel_idx": self.fingerprints.of(kernel),
+            "constant_args_idx": self.fingerprints.for_triton(dict(constants), "its arguments"),
+        }
 
     def _notes(self, node: Node) -> str:
         if "nested_region_config" in node.meta:
@@ -134,7 +148,7 @@ class GraphFacts:
             # Dynamo makes a new one from parts that it has guarded, and those are what can be found again.
             return of_inputs(self._argument((target.func, target.args, target.keywords), {}))
         if isinstance(target, torch._ops.HigherOrderOperator):
-            if target.name() not in _SELF_CONTAINED:
+            if target.name() not in _SELF_CONTAINED and target is not triton_kernel_wrapper_mutation:
                 raise NotReplayable(f"its graph uses {target.name()}, which refers to objects of this process")
             self.has_side_effects |= target.name() == "print"
             return str(target.name())

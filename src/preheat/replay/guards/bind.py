@@ -17,9 +17,9 @@ import torch
 from preheat.compat import evaluator
 from preheat.compat.evaluator import Frame
 from preheat.entry.guards import Check, Guards, Hold, Probe, TensorCheck
-from preheat.entry.records import Body, OptimizerSetup
+from preheat.entry.records import Body
 from preheat.errors import NotReplayable
-from preheat.replay.guards import helpers
+from preheat.replay.guards import helpers, optimizers
 from preheat.replay.guards.paths import Unreachable, Values
 from preheat.replay.identity.fingerprint import Fingerprinter, name_of
 from preheat.replay.identity.opaque import opaque, operator
@@ -139,7 +139,7 @@ def bind(body: Body, frame: Frame, fingerprints: Fingerprinter) -> Bound | None:
         with torch._C.DisableTorchFunction(), contextlib.ExitStack() as undo:
             if not _run_imports(body.guards, frame):
                 return None
-            if not all(_create_state(values[setup.path], setup, undo) for setup in body.optimizer_setup):
+            if not all(optimizers.set_up(values[setup.path], setup, undo) for setup in body.optimizer_setup):
                 return None
             check = _bind(body.guards, frame, values, fingerprints)
             if check is None or not check(frame.f_locals):
@@ -148,29 +148,6 @@ def bind(body: Body, frame: Frame, fingerprints: Fingerprinter) -> Bound | None:
             return Bound(check, values)
     except (Unreachable, NotReplayable):
         return None
-
-
-def _create_state(optimizer: Any, setup: OptimizerSetup, undo: contextlib.ExitStack) -> bool:
-    """Creates an optimizer's state as the trace did, and returns False if that fails.
-
-    ``undo`` removes the new state. If the entry does not fit, the step may create other state, or none.
-    """
-    if not isinstance(optimizer, torch.optim.Optimizer) or setup.group >= len(optimizer.param_groups):
-        return False
-    undo.callback(_remove_new_state, optimizer.state, {key: bool(held) for key, held in optimizer.state.items()})
-    try:
-        optimizer._init_group(optimizer.param_groups[setup.group], *([] for _ in range(setup.lists)))
-    except Exception:  # If the step gets as far, it meets the same error itself.
-        return False
-    return True
-
-
-def _remove_new_state(state: dict[Any, Any], was_filled: dict[Any, bool]) -> None:
-    for key in list(state):
-        if key not in was_filled:
-            del state[key]
-        elif not was_filled[key]:
-            state[key].clear()
 
 
 def _run_imports(guards: Guards, frame: Frame) -> bool:

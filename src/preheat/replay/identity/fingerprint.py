@@ -27,6 +27,7 @@ from preheat.compat import dynamo_if_loaded
 from preheat.entry.digest import of_inputs
 from preheat.entry.guards import Parts
 from preheat.errors import NotReplayable
+from preheat.replay.identity import triton_kernels
 from preheat.replay.tensors import device_name
 
 _READABLE = frozenset(
@@ -247,6 +248,12 @@ class Fingerprinter:
             return self.of(function)
         return self.once("function", function, lambda it: self.composite(it, self._function_parts(it)))
 
+    def for_triton(self, value: Any, label: str) -> str:
+        """Returns the fingerprint of a Triton kernel, or of constants that are given to one."""
+        reader = triton_kernels.Reader(literal)
+        reader.add(label, value)
+        return self.composite(value, reader.parts, label)
+
     def composite(self, value: Any, parts: dict[str, str], label: str = "") -> str:
         label = label or name_of(value)
         fingerprint = f"#{of_inputs(label, sorted(parts.items()))}"
@@ -295,6 +302,8 @@ class Fingerprinter:
             return self._native(value)
         if (name := by_name(value)) is not None:
             return name
+        if triton_kernels.is_kernel(value):
+            return self.for_triton(value, name_of(triton_kernels.function_of(value).fn))
         if isinstance(value, torch.Tensor):
             # A tensor that is itself guarded is a graph input. One inside an object may have been read as a constant.
             if self._depth > 1:

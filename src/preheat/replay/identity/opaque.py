@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from preheat.errors import NotReplayable
-from preheat.replay.identity import registries, torch_state
+from preheat.replay.identity import registries, torch_state, triton_kernels
 from preheat.replay.identity.contents import contents_of, state_of_named
 from preheat.replay.identity.fingerprint import (
     IMMUTABLE_TYPE,
@@ -249,6 +249,8 @@ class _Reach:
             return self.describe_class(value)
         if isinstance(value, NATIVE_CALLABLES):
             return self.describe_native(label, value)
+        if triton_kernels.is_of_triton(value):
+            return self.fingerprints.for_triton(value, label)
         if torch_state.is_settings_object(value):
             self.hold(label, value)
             return name_of(type(value))

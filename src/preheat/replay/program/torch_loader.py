@@ -11,14 +11,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from preheat import atomic
 from preheat.compat import inductor, patches
 from preheat.entry.digest import ContentDigest, of_inputs
 from preheat.entry.program import TorchProgram
 from preheat.entry.records import Tuning
 from preheat.errors import StoreError
 from preheat.notices import logger
-from preheat.replay.devices import base, cpu
+from preheat.replay.devices import base, cpu, triton_modules
 from preheat.replay.devices.base import Boxed
 from preheat.store.cache import Cache
 
@@ -48,16 +47,6 @@ def _restore_tuning(cache: Cache, digest: ContentDigest) -> bool:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
     return bool(found)
-
-
-def _restore_triton_modules(program: TorchProgram, cache: Cache) -> None:
-    """Puts the modules that Triton would build with a C compiler where it looks for them."""
-    for name, digest in program.triton_modules.items():
-        file = inductor.triton_folder() / os.path.basename(os.path.dirname(name)) / os.path.basename(name)
-        if ".." not in name and not file.exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with atomic.replacing(file) as temporary:
-                temporary.write_bytes(cache.blob(digest))
 
 
 def keeping_tuning(call: Callable[..., Any], cache: Cache, digest: ContentDigest) -> Callable[..., Any]:
@@ -96,7 +85,8 @@ def load(program: TorchProgram, digest: ContentDigest, cache: Cache) -> Boxed:
         return lambda: kernel
 
     tuned = _restore_tuning(cache, digest)
-    _restore_triton_modules(program, cache)
+    if program.triton_modules:
+        triton_modules.provide(program.triton_modules, cache.blob)
     # torch's loader uses the state that a compile does, so this load waits for one that is under way.
     with inductor.compile_lock(), inductor.settings(program.graph_settings), kernels_from(stored):
         compiled = inductor.deserialise(program.pickled)
