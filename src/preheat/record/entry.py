@@ -107,6 +107,8 @@ def _optimizer_setup(guards: Translator, trace: Trace) -> list[OptimizerSetup]:
     for optimizer, (group, *lists), named in trace.optimizer_setup:
         if named or any(each != [] for each in lists):
             raise NotReplayable(f"{type(optimizer).__name__} creates its state in a way that cannot be repeated")
+        # Dynamo fetches the tensors by name, for real, and then reaches each by one of its positions, with no guard.
+        guards.fact(guards.table.add("optimizer_layout({0})", guards.table.locate(optimizer)), Probe.WHOLE)
         index = next(index for index, each in enumerate(optimizer.param_groups) if each is group)
         # On a GPU, Dynamo changes the group's settings first. There the entry fits once the state exists.
         if all(parameter.is_cpu for parameter in group["params"]):

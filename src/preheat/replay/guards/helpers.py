@@ -162,6 +162,18 @@ def storages(*tensors: torch.Tensor) -> tuple[tuple[int, int], ...]:
     return tuple((i, it.storage_offset() - tensors[i].storage_offset()) for i, it in zip(owners, tensors, strict=True))
 
 
+def _optimizer_layout(optimizer: torch.optim.Optimizer) -> tuple[Any, ...]:
+    """Returns the parameters, gradients and state in order, with a number in the place of each distinct tensor."""
+    numbers: dict[int, int] = {}
+
+    def described(value: Any) -> Any:
+        return (..., numbers.setdefault(id(value), len(numbers))) if isinstance(value, torch.Tensor) else value
+
+    groups = [tuple((described(it), described(it.grad)) for it in group["params"]) for group in optimizer.param_groups]
+    state = [(described(key), *held, *map(described, held.values())) for key, held in optimizer.state.items()]
+    return groups, state
+
+
 def _dense(*sizes_then_strides: int) -> int:
     rank = len(sizes_then_strides) // 2
     expected = 1
@@ -195,6 +207,7 @@ NAMESPACE: dict[str, Any] = {
     "place_of": _place_of,
     "lineage": _lineage,
     "storages": storages,
+    "optimizer_layout": _optimizer_layout,
     "tree_roles": registries.tree_roles,
     "subclasses": registries.subclasses,
     "attributes": attributes,

@@ -105,6 +105,7 @@ _SPELLINGS = [
         (r"^place_of\((.+), ([^,]+)\)", r"the place of \2 in \1"),
         (r"^lineage\(.*", r"which classes derive from which"),
         (r"^storages\(.*", r"which inputs share memory"),
+        (r"^optimizer_layout\((.+)\)", r"the layout of the gradients and state of \1"),
         (r"^tree_roles\((.+)\)", r"the pytree registration of \1"),
         (r"^hash\('preheat'\)", r"the order of sets of strings (PYTHONHASHSEED)"),
         (r"\bvars\((.+?)\)\['(\w+)'\]", r"\1.\2"),
