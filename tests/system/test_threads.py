@@ -108,3 +108,36 @@ def test_threads_that_start_together_all_hit_from_a_remote_store(project):
     for machine in range(5):
         run = project.run(VERSION=1, dir=project.root / str(machine), compiler=False, on_miss="error", **shared)
         assert (run.served, run.misses) == ({"direct_hits": 4}, {})
+
+
+# What the traced code adds to its input, and a change that makes that another number.
+CHANGES = {
+    "list": ("len(steps)", "steps.append(1)"),
+    "dict": ("sum(table.values())", "table.update(second=1)"),
+    "attribute": ("getattr(settings, 'step', 1)", "setattr(settings, 'step', 2)"),
+    "hook": ("layer(1)", "layer.register_forward_hook(lambda layer, inputs, output: output + 1)"),
+    "tensor": ("(1 + weight.requires_grad)", "weight.requires_grad_()"),
+}
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_object_that_another_thread_changes_during_the_compile_is_not_stored(project, kind):
+    step, change = CHANGES[kind]
+    project.write(f"""{HOLDING}
+    class Settings: pass
+    steps, table, settings, layer, weight = [1], dict(first=1), Settings(), nn.Identity(), data(1)
+    def f(x): return x + {step}
+    if VERSION:
+        {change}
+        same(torch.compile(f)(x), x + 2)
+    else:
+        {PLACES["compiling"]}
+        setattr(owner, name, holding(getattr(owner, name)))
+        other = pool.submit(torch.compile(f), x)
+        assert inside.wait(300)
+        {change}
+        release.set()
+        other.result()
+    """).run()
+    assert "changed while the frame was compiled" in project.why()
+    assert "direct_hits" not in project.run(VERSION=1).served

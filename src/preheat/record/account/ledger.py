@@ -14,7 +14,7 @@ import torch
 
 from preheat.entry.guards import Import, Probe
 from preheat.errors import NotReplayable
-from preheat.record.account import answers, arithmetic, orders, trackers
+from preheat.record.account import answers, arithmetic, changes, orders, trackers
 from preheat.record.account.census import Census, Seen
 from preheat.record.account.sightings import Sightings
 from preheat.record.account.trackers import Depth
@@ -67,6 +67,26 @@ def account(
     _imports(guards, census)
     read = [leaf for path in census.literals for leaf in frames.leaves(guards.values[path])]
     sightings.addresses.check(read, census.texts.difference(each for each in read if type(each) is str))
+    _refuse_changes(census)
+
+
+def _refuse_changes(census: Census) -> None:
+    # By the id of a dict: the keys that were looked up. A dict that was read in any other way is not listed.
+    keys: dict[int, list[Any]] = {
+        key: [] for key, seen in census.objects.items() if isinstance(seen.value, dict) and seen.depth < Depth.WHOLE
+    }
+    for use in census.sightings.containers.dicts.values():
+        path = census.path_of_source(use.tracker.source) if use.is_opened or use.keys else None
+        if path is not None and (key := id(census.table.values[path])) in keys:
+            keys[key] += map(census.real, use.keys)
+            if use.is_opened:
+                del keys[key]
+    # The trace itself fills these, one group of parameters at a time, and so does a hit.
+    states = {id(it.value.state) for it in census.objects.values() if isinstance(it.value, torch.optim.Optimizer)}
+    for key, before in census.sightings.glances.items():
+        seen = census.objects.get(key)
+        if seen and seen.paths and key not in states and changes.has_changed(before, census.names, keys.get(key)):
+            raise NotReplayable(f"{census.table.name(min(seen.paths))} changed while the frame was compiled")
 
 
 def _imports(guards: Translator, census: Census) -> None:

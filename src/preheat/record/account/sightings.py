@@ -28,7 +28,7 @@ from torch._dynamo.variables.hashable import HashableTracker
 from preheat.compat import dynamo, patches
 from preheat.compat.evaluator import Frame
 from preheat.errors import NotReplayable
-from preheat.record.account import containers
+from preheat.record.account import changes, containers
 from preheat.record.account.addresses import Addresses
 from preheat.record.account.calls import CallWatcher, OnReturn
 from preheat.record.account.containers import ContainerUses
@@ -58,6 +58,8 @@ class Sightings:
     # Source, object and tracker, for each object that was wrapped with a source.
     wrapped: list[tuple[Any, Any, Any]] = field(default_factory=list)
     unsourced: dict[int, Any] = field(default_factory=dict)
+    # Each object as it was when Dynamo first met it, by its id.
+    glances: dict[int, changes.Glance] = field(default_factory=dict)
     # Trackers whose real object Dynamo took out, to compute with it.
     unwrapped: dict[int, Any] = field(default_factory=dict)
     # The sources of objects that Dynamo looked at without wrapping them, to see if they have ``__torch_function__``.
@@ -139,6 +141,8 @@ class Sightings:
         return hooks
 
     def _note(self, value: Any) -> None:
+        if id(value) not in self.glances and literal(value) is None:
+            self.glances[id(value)] = changes.glance(value)
         if type(value) is FunctionType:
             self._of_interest.add(id(value.__code__))
         if not is_fixed(home_of(value)) or not (literal(value) or issubclass(type(value), type)):
