@@ -29,6 +29,7 @@ from preheat.replay.identity.fingerprint import (
     is_native_class,
     literal,
     module_name,
+    nested_code,
     without_dynamo_patch,
     wrapped_functions,
 )
@@ -43,6 +44,7 @@ _UNIQUE_OR_LOCATED = (
 _NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _OWN_DICT = ("{0}.__dict__", "attributes({0})")
+_CALLS_HOOKS = ("Module._call_impl", "Module._call_impl.<locals>.inner")
 _TREE_MODULES = re.compile(r"torch\.utils\._(cxx_)?pytree|torch\._dynamo\.polyfills\.pytree|optree\b")
 
 
@@ -61,6 +63,7 @@ def account(
     guards.know_names(map(name_code, census.names))
     ledger = _Ledger(guards, census)
     ledger.write()
+    ledger.write_hook_keys(traced)
     asked.write()
     arithmetic.write(guards, census)
     orders.write(guards, census, ledger.module_tables)
@@ -167,6 +170,15 @@ class _Ledger:
         self._unread_variables()
         self._scopes()
         self._registries()
+
+    def write_hook_keys(self, traced: Sequence[types.CodeType]) -> None:
+        """Dynamo takes the keys of hooks as constants, with no guard. Calling a module does not show them."""
+        codes = (inner for code in traced if code.co_qualname not in _CALLS_HOOKS for inner in nested_code(code))
+        named = {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+        for seen in self.census.objects.values() if named.intersection(HOOK_TABLES) else ():
+            if seen.paths and isinstance(seen.value, torch.nn.Module):
+                for name in filter(attributes(seen.value).get, HOOK_TABLES):
+                    self.guards.fact(self.table.attribute(min(seen.paths), name), Probe.ORDER)
 
     def _compared(self) -> set[int]:
         """Returns the ids of the objects that ``is`` was applied to."""
