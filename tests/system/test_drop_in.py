@@ -43,6 +43,7 @@ MODULES = """
         for twin in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)), torch.compile(fast)):
             same(twin(x), model(x))
         assert copy.deepcopy(fast)._orig_mod is not model
+    assert type(fast).__name__ == fast.__class__.__name__ == "OptimizedModule"
     from torch._dynamo import OptimizedModule
     assert isinstance(fast, OptimizedModule)
 """

@@ -59,5 +59,6 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _rebuild, (self._orig_mod, self.dynamo_ctx)
 
-    def _get_name(self) -> str:
-        return "OptimizedModule"
+
+# Programs also know a compiled module by the name of its class, and a module's text shows it.
+CompiledModule.__name__ = "OptimizedModule"
