@@ -14,7 +14,7 @@ import torch
 
 from preheat.entry.guards import Import, Probe
 from preheat.errors import NotReplayable
-from preheat.record.account import answers, arithmetic, orders, trackers
+from preheat.record.account import answers, arithmetic, changes, orders, trackers
 from preheat.record.account.census import Census, Seen
 from preheat.record.account.sightings import Sightings
 from preheat.record.account.trackers import Depth
@@ -29,6 +29,7 @@ from preheat.replay.identity.fingerprint import (
     is_native_class,
     literal,
     module_name,
+    nested_code,
     without_dynamo_patch,
     wrapped_functions,
 )
@@ -43,6 +44,7 @@ _UNIQUE_OR_LOCATED = (
 _NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _OWN_DICT = ("{0}.__dict__", "attributes({0})")
+_CALLS_HOOKS = ("Module._call_impl", "Module._call_impl.<locals>.inner")
 _TREE_MODULES = re.compile(r"torch\.utils\._(cxx_)?pytree|torch\._dynamo\.polyfills\.pytree|optree\b")
 
 
@@ -61,12 +63,33 @@ def account(
     guards.know_names(map(name_code, census.names))
     ledger = _Ledger(guards, census)
     ledger.write()
+    ledger.write_hook_keys(traced)
     asked.write()
     arithmetic.write(guards, census)
     orders.write(guards, census, ledger.module_tables)
     _imports(guards, census)
     read = [leaf for path in census.literals for leaf in frames.leaves(guards.values[path])]
     sightings.addresses.check(read, census.texts.difference(each for each in read if type(each) is str))
+    _refuse_changes(census)
+
+
+def _refuse_changes(census: Census) -> None:
+    # By the id of a dict: the keys that were looked up. A dict that was read in any other way is not listed.
+    keys: dict[int, list[Any]] = {
+        key: [] for key, seen in census.objects.items() if isinstance(seen.value, dict) and seen.depth < Depth.WHOLE
+    }
+    for use in census.sightings.containers.dicts.values():
+        path = census.path_of_source(use.tracker.source) if use.is_opened or use.keys else None
+        if path is not None and (key := id(census.table.values[path])) in keys:
+            keys[key] += map(census.real, use.keys)
+            if use.is_opened:
+                del keys[key]
+    # The trace itself fills these, one group of parameters at a time, and so does a hit.
+    states = {id(it.value.state) for it in census.objects.values() if isinstance(it.value, torch.optim.Optimizer)}
+    for key, before in census.sightings.glances.items():
+        seen = census.objects.get(key)
+        if seen and seen.paths and key not in states and changes.has_changed(before, census.names, keys.get(key)):
+            raise NotReplayable(f"{census.table.name(min(seen.paths))} changed while the frame was compiled")
 
 
 def _imports(guards: Translator, census: Census) -> None:
@@ -147,6 +170,15 @@ class _Ledger:
         self._unread_variables()
         self._scopes()
         self._registries()
+
+    def write_hook_keys(self, traced: Sequence[types.CodeType]) -> None:
+        """Dynamo takes the keys of hooks as constants, with no guard. Calling a module does not show them."""
+        codes = (inner for code in traced if code.co_qualname not in _CALLS_HOOKS for inner in nested_code(code))
+        named = {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+        for seen in self.census.objects.values() if named.intersection(HOOK_TABLES) else ():
+            if seen.paths and isinstance(seen.value, torch.nn.Module):
+                for name in filter(attributes(seen.value).get, HOOK_TABLES):
+                    self.guards.fact(self.table.attribute(min(seen.paths), name), Probe.ORDER)
 
     def _compared(self) -> set[int]:
         """Returns the ids of the objects that ``is`` was applied to."""
