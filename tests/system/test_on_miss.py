@@ -143,3 +143,16 @@ def test_graphs_that_torch_has_no_key_for_are_not_taken_for_each_other(project):
             return compile(lambda x: up(x))(data(4)), compile(lambda x: down(x))(data(4))
     """)
     assert project.run().served == {"compiles": 2}
+
+
+def test_error_in_a_frame_that_runs_eagerly_for_want_of_a_compiler_leaves_no_mode_on(project):
+    project.write("""
+        def f(x):
+            with torch.no_grad(), torch.autocast("cpu"): return torch.linalg.cholesky(x) + 1
+        compiled = torch.compile(f)
+        same(compiled(torch.eye(2)), f(torch.eye(2)))
+        try: compiled(-torch.eye(2))
+        except torch.linalg.LinAlgError: print("MODES", torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
+    """)
+    run = project.run(compiler=False, strict=0)
+    assert run.served == {"eager_fallbacks": 1} and "MODES True False" in run.stdout

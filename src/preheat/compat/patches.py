@@ -7,7 +7,6 @@ compile lock is held meanwhile. Importing this module imports no torch.
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -34,9 +33,14 @@ class Patch(NamedTuple):
 
     @property
     def owner(self) -> Any:
-        module = importlib.import_module(next(filter(importlib.util.find_spec, self.module.split("|"))))
-        names = [name for name in self.classes if hasattr(module, name)] or self.classes
-        return functools.reduce(getattr, names[:1], module)
+        for module in map(importlib.import_module, filter(importlib.util.find_spec, self.module.split("|"))):
+            if (
+                found := [getattr(module, name) for name in self.classes if hasattr(module, name)]
+                if self.classes
+                else [module]
+            ):
+                return found[0]
+        raise AttributeError(f"this torch has no {self.module}:{'|'.join(self.classes)}")
 
     def install(self, value: Any) -> None:
         """Replaces the attribute for good."""
@@ -146,7 +150,7 @@ DISABLE_PROFILER = _at("torch.autograd.profiler:_disable_profiler")
 
 # In a sandbox: torch's own caches are kept in memory. The last is the base class of any that a library adds.
 CACHE_BACK_ENDS = {
-    name: _at(f"torch._inductor.remote_cache:{name}.backend_override_cls")
+    name: _at(f"torch._inductor.remote_cache|torch._inductor.runtime.autotune_cache:{name}.backend_override_cls")
     for name in (
         *("LocalAutotuneCache", "RemoteFxGraphCache", "RemoteAOTAutogradCache", "RemoteDynamoPGOCache"),
         *("RemoteAutotuneCache", "RemoteBundledAutotuneCache", "RedisRemoteCache"),

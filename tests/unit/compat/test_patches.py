@@ -23,7 +23,8 @@ def test_patched_place_exists_in_this_torch(patch):
         # torch adds the same property once the module of that kind of artifact is imported.
         assert isinstance(patch.owner().artifacts, dict)
     else:
-        assert re.search(rf"self\.{patch.name}\b[^=\n]* = ", inspect.getsource(patch.owner.__init__))
+        makers = "".join(inspect.getsource(base.__init__) for base in patch.owner.__mro__[:-1])
+        assert re.search(rf"self\.{patch.name}\b[^=\n]* = ", makers)
 
 
 def test_every_patch_in_the_table_is_used():

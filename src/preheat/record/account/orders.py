@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from preheat.compat import dynamo
 from preheat.entry.guards import Probe
 from preheat.errors import NotReplayable
 from preheat.record.account.census import NOT_CONSTANT, Census
@@ -89,7 +90,8 @@ def _sets(guards: Translator, census: Census) -> None:
     uses = census.sightings.containers
 
     def members(tracker: Any) -> list[Any]:
-        return [census.real(key.vt) for key in (*vars(tracker)["original_items"], *vars(tracker)["items"])]
+        keys = (*vars(tracker)["original_items"], *vars(tracker)["items"])
+        return [census.real(key.vt if type(key) is dynamo.KeyTracker else key) for key in keys]
 
     real: list[tuple[Any, Collection[int]]]
     real = [(it.value, it.paths) for it in census.objects.values() if isinstance(it.value, set | frozenset)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._dynamo.backends.debugging import aot_eager
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import decomposition
 from torch._inductor.exc import InvalidCxxCompiler
@@ -274,7 +276,7 @@ class _Job:
                 self.builder.containment.refuse("its backward does not compile")
                 with dynamo.without_graph_caches(serialisable=False):
                     return self._built(compile(self.graph, self.arguments), Outcome.COMPILE)
-        return self._built(self.graph.forward, Outcome.EAGER_FALLBACK)
+        return self._built(_uncompiled(self.graph, self.arguments), Outcome.EAGER_FALLBACK)
 
     def _prepare_compiler(self) -> None:
         with self.builder.containment.step(required=False):
@@ -398,6 +400,14 @@ class _Job:
         return env.produce_guards_expression(self.symbols, guards=env.get_pruned_guards(self.symbols)) or ""
 
 
+def _uncompiled(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+    """Returns a function that runs the graph eagerly."""
+    names = (str(getattr(node.target, "__name__", "")) for node in graph.graph.nodes if node.op == "call_function")
+    # A graph has no ``finally``, so an error would leave such a mode switched on. AOTAutograd traces the modes away.
+    return aot_eager(graph, inputs) if any(map(_SWITCHES_A_MODE.match, names)) else graph.forward
+
+
+_SWITCHES_A_MODE = re.compile(r"_*(enter|set|push)_|.*_increment_nesting|_sdpa_kernel")
 _STORABLE: Mapping[str, bool] = {
     # An entry holds forward and backward together: a warm process could not compile the backward later.
     "force_non_lazy_backward_lowering": True,

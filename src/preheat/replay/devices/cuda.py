@@ -81,8 +81,8 @@ def _realigning(call: Boxed, part: GpuPart) -> Boxed:
                 inputs[index] = tensors.copy_with_strides(given)
                 changed += [(given, inputs[index])] if index in part.changed else []
         results = call(inputs)
-        for given, copy in changed:
-            given.copy_(copy)
+        if changed:
+            torch._foreach_copy_(*zip(*changed, strict=True))
         return results
 
     return run

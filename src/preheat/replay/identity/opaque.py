@@ -474,6 +474,9 @@ def _operator(fingerprints: Fingerprinter, name: str) -> str:
         hooks = {"fake": "_abstract_fn", "backward": "_backward_fn", "setup_context": "_setup_context_fn"}
         hooks |= {"vmap": "_vmap_fn", "torch_dispatch": "_torch_dispatch_fns", "autocast": "_autocast_dtype"}
         functions = {role: getattr(definition, attribute, None) or None for role, attribute in hooks.items()}
+        # The rule of ``triton_op`` is filed under one of torch's own modes, whose class changes as Dynamo starts.
+        rules = (functions["torch_dispatch"] or {}).items()
+        functions["torch_dispatch"] = {name_of(it) if is_fixed(home_of(it)) else it: rule for it, rule in rules} or None
     elif registered.fake_impl.kernel is None:
         raise NotReplayable(f"the operator {packet} has no fake registered from Python")
     else:
