@@ -13,7 +13,7 @@ OTHER = .venv-torch-$(TORCH)
 # Tests take from a millisecond to minutes, so a worker that runs out of them takes some of another's.
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-fast hunt lint benchmark benchmark-all install-torch test-torch test-torch-all
+.PHONY: demo test test-fast hunt lint benchmark benchmark-all install-torch test-torch test-torch-all test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python benchmarks/demo.py
@@ -45,7 +45,11 @@ test-torch: $(OTHER)/has-all
 	$(OTHER)/bin/python $(PYTEST) --durations=30 --sample=$(SAMPLE) $(if $(SEED),--sample-seed=$(SEED)) $(TESTS)
 
 test-torch-all: $(OTHER)/has-dev
-	$(OTHER)/bin/python $(PYTEST) --durations=30
+	$(OTHER)/bin/python $(PYTEST) --durations=30 --ignore tests/gpu
+
+# On a real GPU if there is one, and else on the stand-in. The tests share one compile, so they run in one process.
+test-gpu: $(if $(GPU_PYTHON),,$(OTHER)/has-all)
+	$(or $(GPU_PYTHON),$(OTHER)/bin/python) -m pytest --durations=10 tests/gpu
 
 # pip chooses torch, as it would for a user; uv installs the rest, several times faster.
 $(BIN)/uv:

@@ -108,7 +108,7 @@ def graph_decoding(compile, device):
 
 def dynamic_launcher(compile, device):
     """Triton's own launcher needs modules that are built with a C compiler."""
-    f = compile(lambda x: x.sin() * 2, options={"use_static_triton_launcher": False})
+    f = compile(lambda x: x.sin() * 2, options={"use_static_cuda_launcher": False})
     x = data(2000).to(device)
     return lambda: f(x)
 

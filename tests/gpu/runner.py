@@ -52,5 +52,5 @@ if __name__ == "__main__":
         try:
             result = run(name, device)
         except Exception:
-            result = {"error": traceback.format_exc(limit=-8)}
+            result = {"error": traceback.format_exc()[-3000:]}
         print("RESULT", json.dumps(result | {"name": name}), flush=True)

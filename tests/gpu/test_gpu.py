@@ -1,6 +1,7 @@
 """One process compiles all the programs, and the tests start others on its store."""
 
 import collections
+import re
 import shutil
 
 import pytest
@@ -39,8 +40,9 @@ def second_gpu(machine, store, cold):
 
 
 def steady(result):
-    """The launches, their order and their arguments in the last call, without the GPU's index."""
-    return [event[:7] + event[8:] if event[0] == "launch" else event for event in result.traces[-1]]
+    """The last call's launches and arguments, less the GPU's index and which blocks the allocator happened to give."""
+    events = (event[:7] + event[8:] if event[0] == "launch" else event for event in result.traces[-1])
+    return [re.sub(r"p\d+%", "p%", str(event)) for event in events]
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -20,6 +20,8 @@ UTILITIES = "torch._dynamo.utils"
 STAND_INS = "torch._dynamo.external_utils"
 EVALUATION = "torch._dynamo.eval_frame"
 MUTATION_GUARD = "torch._dynamo.mutation_guard"
+# Dynamo traces these Python versions of built-in functions in their place.
+POLYFILLS = "torch._dynamo.polyfills"
 GRAPH_TREES = "torch._inductor.cudagraph_trees"
 # How the names begin under which Dynamo keeps compiled graphs in a module's globals.
 GRAPH_PREFIX = "__compiled_fn"

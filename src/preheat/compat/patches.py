@@ -1,4 +1,4 @@
-"""Every place where preheat replaces a part of torch. A test holds that each exists in the installed version.
+"""Every place where preheat replaces a part of torch or Triton. A test holds that each exists in the installed version.
 
 A patch is seen by every thread. Those that last for one compile are safe against other compiles, because Dynamo's
 compile lock is held meanwhile. Importing this module imports no torch.
@@ -29,7 +29,8 @@ class Patch(NamedTuple):
 
     @property
     def applies(self) -> bool:
-        return bool(importlib.import_module("torch").__version__ >= self.since)
+        is_installed = importlib.util.find_spec(self.module.partition(".")[0]) is not None
+        return is_installed and bool(importlib.import_module("torch").__version__ >= self.since)
 
     @property
     def owner(self) -> Any:
@@ -92,6 +93,9 @@ VECTOR_SETS = _at("torch._inductor.cpu_vec_isa:valid_vec_isa_list")
 
 # For good, from the first trace, where Inductor has no setting for the CPU to build for.
 COMPILER_FLAGS = _at("torch._inductor.cpp_builder:_get_optimization_cflags")
+
+# For good, from the first GPU graph that torch's loader loads: Triton looks for its modules where they were stored.
+TRITON_PLATFORM = _at("triton.runtime.build:platform_key")
 
 # For one trace: they keep what Dynamo would throw away.
 FINISH_ATTEMPT = _at("torch._dynamo.output_graph:OutputGraph.call_cleanup_hooks")

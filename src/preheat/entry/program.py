@@ -111,6 +111,8 @@ class TorchProgram(Struct, frozen=True, omit_defaults=True, tag="torch"):
     graph_settings: dict[str, Setting] = {}
     # The extension modules that Triton builds with a C compiler, by their paths in its cache folder.
     triton_modules: dict[str, ContentDigest] = {}
+    # Triton's description of the building machine, which is a part of those paths.
+    triton_platform: str = ""
 
 
 # The number of a piece, counted from 1, and which of its results. Piece 0 stands for the graph's own inputs.

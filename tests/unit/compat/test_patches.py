@@ -1,4 +1,3 @@
-import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -16,7 +15,8 @@ ALL = [patch for held in TABLES.values() for patch in (held.values() if isinstan
 @pytest.mark.parametrize("patch", ALL, ids=lambda patch: ".".join([*patch.classes[:1], patch.name]))
 def test_patched_place_exists_in_this_torch(patch):
     if not patch.applies:
-        assert importlib.util.find_spec(patch.module) is None
+        with pytest.raises((ImportError, AttributeError)):
+            getattr(patch.owner, patch.name)
     elif not patch.is_added:
         assert hasattr(patch.owner, patch.name)
     elif patch in patches.ARTIFACT_LISTS.values():

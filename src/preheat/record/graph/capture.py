@@ -230,7 +230,8 @@ def _for_torch(compiled: Any, assembly: AotPieces, shelves: Shelves, why: NotLea
     pickled = folders.sub(lambda found: b"_" * len(found[0]), pickled)
     if not any(map(wrapper.uses_gpu, graphs)):
         return TorchProgram(pickled, kernels)
-    return TorchProgram(pickled, kernels, assembly.graph_settings, shelves.gpu.triton_modules())
+    triton_platform = patches.TRITON_PLATFORM.owner.platform_key()
+    return TorchProgram(pickled, kernels, assembly.graph_settings, shelves.gpu.triton_modules(), triton_platform)
 
 
 def capture(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram | TorchProgram:

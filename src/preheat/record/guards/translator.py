@@ -17,14 +17,15 @@ from torch._dynamo.guards import match_on_id_for_tensor
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._guards import DuplicateInputs, StorageOverlap
 
-from preheat.compat import dynamo
+from preheat.compat import dynamo, dynamo_if_loaded
 from preheat.entry.guards import Check, Fact, Guards, Hold, Import, Pin, Probe, TensorCheck
 from preheat.errors import NotReplayable
 from preheat.record.guards.checker import compile_checks
 from preheat.record.guards.paths import PathTable, as_source, escaped, is_behind_getattr, is_process_group
 from preheat.replay.guards import bind, helpers
-from preheat.replay.guards.paths import expression
+from preheat.replay.guards.paths import expression, imported_by
 from preheat.replay.identity.fingerprint import Fingerprinter, literal
+from preheat.replay.identity.origins import home_of
 from preheat.replay.identity.outline import Outliner
 from preheat.replay.tensors import device_name
 
@@ -264,8 +265,21 @@ class Translator:
             pair = (subject, given["source_b"])
             if not any(map(is_from_skip_guard_source, pair)):
                 self.test("{0} is {1}", *map(self.table.of_source, pair))
-        else:
-            self._on_value(kind, self.table.of_source(subject), given)
+        elif not self._is_part_of_dynamo(path := self.table.of_source(subject)):
+            self._on_value(kind, path, given)
+
+    def _is_part_of_dynamo(self, path: int) -> bool:
+        """Returns True for a function, class or sentinel of Dynamo's own, on a path that never leaves Dynamo.
+
+        The target's torch build settles those, and reading one again would import Dynamo.
+        """
+        value, step = self.values[path], self.table.paths[path]
+        if not step.parents:
+            return imported_by(step).startswith(dynamo_if_loaded.POLYFILLS)
+        is_definition = isinstance(value, type | types.FunctionType | types.ModuleType)
+        is_own = type(value) is object or (is_definition and home_of(value).startswith(dynamo_if_loaded.POLYFILLS))
+        is_own |= step.template == "{0}.__code__"
+        return is_own and len(step.parents) == 1 and self._is_part_of_dynamo(step.parents[0])
 
     def _process_state(self, kind: str) -> None:
         if kind == "AUTOGRAD_SAVED_TENSORS_HOOKS" and not helpers.inlines_saved_tensor_hooks():

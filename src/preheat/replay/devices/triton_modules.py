@@ -8,15 +8,18 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from preheat import atomic
-from preheat.compat import evaluator, inductor
+from preheat.compat import evaluator, inductor, patches
 from preheat.entry.digest import ContentDigest
 from preheat.replay.devices.base import ReadBlob
 
 _DRIVER = "cuda_utils"
 
 
-def provide(modules: Mapping[str, ContentDigest], read: ReadBlob) -> None:
+def provide(modules: Mapping[str, ContentDigest], platform: str, read: ReadBlob) -> None:
     """Puts each module where Triton looks for it, and starts Triton's driver."""
+    with evaluator.frames_unwatched():
+        # The target has compared the systems. Triton's own text also varies with whether `file` is installed.
+        patches.TRITON_PLATFORM.install(lambda: platform)
     placed = []
     for name, digest in modules.items():
         folder, file_name = PurePath(name).parts[-2:]

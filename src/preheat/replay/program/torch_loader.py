@@ -86,7 +86,7 @@ def load(program: TorchProgram, digest: ContentDigest, cache: Cache) -> Boxed:
 
     tuned = _restore_tuning(cache, digest)
     if program.triton_modules:
-        triton_modules.provide(program.triton_modules, cache.blob)
+        triton_modules.provide(program.triton_modules, program.triton_platform, cache.blob)
     # torch's loader uses the state that a compile does, so this load waits for one that is under way.
     with inductor.compile_lock(), inductor.settings(program.graph_settings), kernels_from(stored):
         compiled = inductor.deserialise(program.pickled)
