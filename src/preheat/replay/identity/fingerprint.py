@@ -321,7 +321,7 @@ class Fingerprinter:
 
     def _state(self, value: Any) -> dict[str, str]:
         if isinstance(value, enum.Enum):
-            return {"name": value.name, "value": self.of(value.value)}
+            return {"name": str(value.name), "value": self.of(value.value)}
         if isinstance(value, torch.optim.Optimizer | torch.nn.Module) and self._depth == 1:
             return {}  # Dynamo guards on each part of it that it reads.
         if isinstance(value, types.MethodType):

@@ -276,6 +276,9 @@ class _Reach:
             else:
                 members = {name: held for name, held in vars(base).items() if _is_behaviour(name, held)}
                 members["__class__"] = type(base)
+                if vars(base).get("_is_protocol"):
+                    # isinstance() looks for each of these, and the code need not name them.
+                    members["__annotations__"] = tuple(vars(base).get("__annotations__", ()))
             self.hold(self.unique(name_of(base), base), base)
             self.visit_all(self.unique(name_of(base), base), members, only_new=True)
         return self.fingerprints.of(kind)

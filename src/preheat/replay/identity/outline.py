@@ -51,6 +51,7 @@ _TAKEN_APART: tuple[type, ...] = (
     *(types.FunctionType, functools._lru_cache_wrapper, type(collections.OrderedDict().values())),
 )
 # Set by Dynamo, or by the class itself, in a process that has traced.
+_PLAIN_CONTAINERS = (tuple, list, dict, set, frozenset, collections.OrderedDict, types.MappingProxyType)
 _MARKS = re.compile(r"___\w+_generation_tag_patch|__slotnames__|_inverted_|_torchdynamo_wrapper_id")
 _MAX_PARTS = 100_000
 
@@ -170,8 +171,11 @@ class Outliner:
         return literal(value) or f"#{of_inputs(_Whole(self.fingerprints, value if must_know else None).of(value))}"
 
     def answer(self, value: Any) -> str:
-        """Returns the fingerprint of what a hook gave Dynamo. An object that Dynamo then reads has its own checks."""
-        return literal(value) or (self.whole(value) if type(value) in (tuple, list) else name_of(type(value)))
+        """Returns the fingerprint of what a hook gave Dynamo. An object that Dynamo then reads has its own checks.
+
+        A plain container counts whole, since the hook may have made it, and then no path leads to it.
+        """
+        return literal(value) or (self.whole(value) if type(value) in _PLAIN_CONTAINERS else name_of(type(value)))
 
 
 class _Whole:
