@@ -51,6 +51,8 @@ class Autotuners:
         for tuner in self._by_name.values():
             if tuner.triton_interpret or tuner.triton_meta["device"] is None:
                 raise NotLean("its kernels are interpreted, or choose their GPU as they run")
+            if tuner.reset_to_zero_arg_names:
+                raise NotLean("one of its kernels has arguments that are zeroed while it is tuned")
             if not tuner.launchers:
                 tuner.precompile()
         self._gpus = {name: tensors.relative_index(it.triton_meta["device"]) for name, it in by_name.items()}
