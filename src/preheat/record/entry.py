@@ -147,9 +147,8 @@ def _dynamic_dims(body: Body) -> int:
     return sum(each.sizes.count(None) for each in body.guards.tensors) + numbers
 
 
-def _prove(body: Body, query: Query) -> None:
+def _prove(body: Body, query: Query, fingerprints: Fingerprinter) -> None:
     """Raises ``NotReplayable`` unless the entry's guards hold for the frame that it was made from."""
-    fingerprints = Fingerprinter()
     if bind.bind(body, query.frame, fingerprints) is None:
         found = explain.differences(
             body.guards, query.frame, explain.Comparison(query.fingerprints.parts, fingerprints)
@@ -165,7 +164,9 @@ def _without_secrets(found: Break, guards: Translator) -> Break:
     return found
 
 
-def _target(action: Action, guards: Translator, body: Body, graph: Graph | None, trace: Trace) -> Target:
+def _target(
+    action: Action, guards: Translator, body: Body, graph: Graph | None, trace: Trace, proof: Fingerprinter
+) -> Target:
     needs = graph.target if graph else kernels.current_target([])
     used = gpus.of_tensors(guards.table) | {
         torch.cuda.current_device() if it.index is None else it.index for it in needs.gpus
@@ -174,14 +175,14 @@ def _target(action: Action, guards: Translator, body: Body, graph: Graph | None,
     if not used or action is not Action.RUN:
         return needs
     assert trace.sightings is not None
-    reason = gpus.tie(used, trace.sightings, guards.table, body)
+    reason = gpus.tie(used, trace.sightings, guards.table, body, proof)
     return cuda.tied(needs, reason) if reason else needs
 
 
 def _assemble(
     query: Query, action: Action, guards: Translator, body: Body, built: BuiltGraph | None, seconds: float, trace: Trace
 ) -> NewEntry:
-    _prove(body, query)
+    _prove(body, query, proof := Fingerprinter())
     packed, parts = records.pack(body), records.pack(query.fingerprints.parts)
     if any(len(secret) >= _SHORTEST_SECRET and secret in packed for secret in guards.secrets()):
         raise NotReplayable("the value of an environment variable would be stored with it")
@@ -192,7 +193,7 @@ def _assemble(
         name=frames.identify(query.frame).name,
         action=action,
         code=query.code,
-        target=_target(action, guards, body, graph, trace),
+        target=_target(action, guards, body, graph, trace, proof),
         created=int(time.time()),
         recorder=records.RECORDER,
         options=dict(query.options),

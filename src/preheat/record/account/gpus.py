@@ -6,6 +6,7 @@ that it handled came from one of them, and was only passed on, compared, or aske
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -18,9 +19,13 @@ from preheat.entry.records import Body, ResumeGlobal
 from preheat.record.account.sightings import Sightings
 from preheat.record.guards.paths import PathTable
 from preheat.replay import frames
+from preheat.replay.identity.fingerprint import Fingerprinter
+from preheat.replay.identity.outline import Outliner
 
 _INDEX_IN_TEXT = re.compile(r"cuda:|\bindex=")
 _SHOW_NO_INDEX = ("type", "__class__", "__eq__", "__ne__")
+# Taken from the class, these read a device without asking it for an attribute.
+_SHOW_AN_INDEX = {name: vars(torch.device)[name] for name in ("index", "__reduce__", "__hash__")}
 
 
 def _has_index(value: Any) -> bool:
@@ -54,12 +59,29 @@ def _sees_an_index(sightings: Sightings) -> bool:
                 return True
             if type(value) is str and _INDEX_IN_TEXT.search(value):
                 return True
-    asked = (name for (_, name), tracker in sightings.asked.items() if _has_index(vars(tracker.unwrap()).get("value")))
-    return any(name not in _SHOW_NO_INDEX for name in asked) or "get_device" in sightings.tensor_questions
+        if any(each is member for each in held.values() for member in _SHOW_AN_INDEX.values()):
+            return True
+    for (_, name), tracker in sightings.asked.items():
+        owner = vars(tracker.unwrap()).get("value")
+        if (_has_index(owner) and name not in _SHOW_NO_INDEX) or (owner is torch.device and name in _SHOW_AN_INDEX):
+            return True
+    return "get_device" in sightings.tensor_questions
 
 
-def tie(indices: set[int], sightings: Sightings, table: PathTable, body: Body) -> str:
-    """Returns why the entry holds only for the GPU that is current now, or "" if it holds for any."""
+def _compared_texts(table: PathTable, body: Body, fingerprints: Fingerprinter) -> Iterator[str]:
+    """Yields the data that Dynamo can have compared a device with for real, such as the values of an enum."""
+    yield from (text for each in fingerprints.parts.values() for text in each.parts.values())
+    outliner = Outliner(fingerprints)
+    for fact in body.guards.facts:
+        if fact.probe is Probe.WHOLE and not _is_of_tensor(table, fact.path):
+            yield outliner.whole_as_text(table.values[fact.path])
+
+
+def tie(indices: set[int], sightings: Sightings, table: PathTable, body: Body, fingerprints: Fingerprinter) -> str:
+    """Returns why the entry holds only for the GPU that is current now, or "" if it holds for any.
+
+    ``fingerprints`` has described what the entry's guards cover, and nothing else.
+    """
     if indices != {torch.cuda.current_device()}:
         return "it uses another GPU than the current one"
     if any(fact.probe in (Probe.OPAQUE, Probe.OPERATOR) for fact in body.guards.facts):
@@ -67,7 +89,8 @@ def tie(indices: set[int], sightings: Sightings, table: PathTable, body: Body) -
     is_read = any(
         _has_index(table.values[number]) and not _is_of_tensor(table, number) for number in range(len(table.paths))
     )
-    if is_read or _sees_an_index(sightings) or any(map(_INDEX_IN_TEXT.search, _stored_texts(body))):
+    texts = itertools.chain(_stored_texts(body), _compared_texts(table, body, fingerprints))
+    if is_read or _sees_an_index(sightings) or any(map(_INDEX_IN_TEXT.search, texts)):
         return "its code names or reads a GPU's index"
     return ""
 

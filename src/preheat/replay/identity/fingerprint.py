@@ -181,7 +181,8 @@ def literal(value: Any) -> str | None:
         if len(items) < len(value):
             return None
         text = f"{'' if kind is tuple else kind.__name__}({', '.join(sorted(items) if kind is frozenset else items)})"
-        return text if len(text) <= 60 and "#" not in text else f"#{of_inputs(text)}"
+        # A device's index stays readable, since an entry that has seen one cannot move to another GPU.
+        return text if (len(text) <= 60 and "#" not in text) or "index=" in text else f"#{of_inputs(text)}"
     if kind.__module__ == "numpy" and isinstance(value, sys.modules["numpy"].number | sys.modules["numpy"].bool_):
         return f"{kind.__name__}({value.item()!r})"
     return None

@@ -169,6 +169,10 @@ class Outliner:
         """Raises NotReplayable if the object's state cannot be read, unless ``must_know`` is off."""
         return literal(value) or f"#{of_inputs(_Whole(self.fingerprints, value if must_know else None).of(value))}"
 
+    def whole_as_text(self, value: Any) -> str:
+        """Returns what ``whole`` makes its fingerprint of."""
+        return repr(_Whole(self.fingerprints, None).of(value))
+
     def answer(self, value: Any) -> str:
         """Returns the fingerprint of what a hook gave Dynamo. An object that Dynamo then reads has its own checks."""
         return literal(value) or (self.whole(value) if type(value) in (tuple, list) else name_of(type(value)))
