@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import torch
 
+# In bytes. Inductor's kernels for GPUs may assume that an input starts at a multiple of this.
+GPU_ALIGNMENT = 16
+
 
 def extent(tensor: torch.Tensor) -> int:
     """Returns the number of elements from a strided tensor's first in memory to its last, gaps included."""

@@ -14,7 +14,7 @@ import torch
 
 from preheat.entry.guards import Import, Probe
 from preheat.errors import NotReplayable
-from preheat.record.account import answers, arithmetic, changes, orders, trackers
+from preheat.record.account import answers, arithmetic, changes, orders, static_inputs, trackers
 from preheat.record.account.census import Census, Seen
 from preheat.record.account.sightings import Sightings
 from preheat.record.account.trackers import Depth
@@ -65,6 +65,7 @@ def account(
     ledger.write()
     ledger.write_hook_keys(traced)
     asked.write()
+    static_inputs.write(guards, graphs)
     arithmetic.write(guards, census)
     orders.write(guards, census, ledger.module_tables)
     _imports(guards, census)

@@ -14,7 +14,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo import utils, variables
+from torch._dynamo import decorators, utils, variables
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import (
     InliningInstructionTranslator,
@@ -27,7 +27,7 @@ from torch._dynamo.variables.base import VariableTracker, VariableTrackerMeta
 from preheat.compat import dynamo, patches
 from preheat.compat.evaluator import Frame
 from preheat.errors import NotReplayable
-from preheat.record.account import changes, containers
+from preheat.record.account import changes, containers, static_inputs
 from preheat.record.account.addresses import Addresses
 from preheat.record.account.calls import CallWatcher, OnReturn
 from preheat.record.account.containers import ContainerUses
@@ -118,6 +118,7 @@ class Sightings:
         calls.hook(variables.misc.ComptimeVariable.call_function, self._running_comptime)
         calls.hook(OutputGraph.compile_subgraph, self._finishing)
         calls.hook(utils.run_node, self._running_node)
+        calls.hook(decorators.mark_static_address, static_inputs.note_marking)
         for kind in VariableTrackerMeta.all_subclasses:
             for method, hook in self._hooks_for(kind).items():
                 if method in vars(kind):

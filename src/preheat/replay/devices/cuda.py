@@ -21,7 +21,6 @@ from preheat.replay import tensors
 from preheat.replay.devices import cubins, cuda_graphs, tuning
 from preheat.replay.devices.base import Boxed, Origin
 
-_ALIGNMENT = 16
 # The variables that Triton and its assembler read, less those about where files go and what is printed.
 _TRITON_VARIABLES = re.compile(r"TRITON_|PTXAS_|DISABLE_(LLVM|MMA|PTXAS|FAST_REDUCTION)")
 # NVIDIA's inference server has the same name, and no part in a compile.
@@ -77,7 +76,7 @@ def _realigning(call: Boxed, part: GpuPart) -> Boxed:
     def run(inputs: list[Any]) -> Sequence[Any]:
         changed = []
         for index in part.aligned:
-            if (given := inputs[index]).data_ptr() % _ALIGNMENT:
+            if (given := inputs[index]).data_ptr() % tensors.GPU_ALIGNMENT:
                 inputs[index] = tensors.copy_with_strides(given)
                 changed += [(given, inputs[index])] if index in part.changed else []
         results = call(inputs)

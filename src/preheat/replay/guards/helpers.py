@@ -19,7 +19,7 @@ from preheat.compat import evaluator
 from preheat.replay.identity import registries
 from preheat.replay.identity.fingerprint import is_torch_name, name_of
 from preheat.replay.identity.outline import attributes
-from preheat.replay.tensors import extent
+from preheat.replay.tensors import GPU_ALIGNMENT, extent
 
 MARKS = frozenset(
     f"_dynamo_{mark}"
@@ -207,6 +207,7 @@ NAMESPACE: dict[str, Any] = {
     "place_of": _place_of,
     "lineage": _lineage,
     "storages": storages,
+    "is_aligned": lambda tensor: tensor.storage_offset() * tensor.element_size() % GPU_ALIGNMENT == 0,
     "optimizer_layout": _optimizer_layout,
     "tree_roles": registries.tree_roles,
     "subclasses": registries.subclasses,

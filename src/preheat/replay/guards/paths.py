@@ -105,6 +105,8 @@ _SPELLINGS = [
         (r"^place_of\((.+), ([^,]+)\)", r"the place of \2 in \1"),
         (r"^lineage\(.*", r"which classes derive from which"),
         (r"^storages\(.*", r"which inputs share memory"),
+        (r"^is_aligned\((.+)\)", r"whether \1 starts at a multiple of 16 bytes"),
+        (r"^hasattr\((.+), '_dynamo_static_input_type'\)", r"whether \1 has mark_static_address"),
         (r"^optimizer_layout\((.+)\)", r"the layout of the gradients and state of \1"),
         (r"^tree_roles\((.+)\)", r"the pytree registration of \1"),
         (r"^hash\('preheat'\)", r"the order of sets of strings (PYTHONHASHSEED)"),
