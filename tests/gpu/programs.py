@@ -1,6 +1,8 @@
 """Small programs for a GPU. Each is given `compile` and a device, and returns a step whose results are compared."""
 
 import copy
+import enum
+import os
 
 import torch
 import torch.nn.functional as F
@@ -121,6 +123,45 @@ def optimizer(compile, device):
     return lambda: (f(), weight.detach().clone())[1]
 
 
+def _edited(name):
+    return name in os.environ.get("EDIT", "").split()
+
+
+def weight_in_flat_buffer(compile, device):
+    flat = data(1028).to(device)
+    weight = nn.Parameter(flat[1:1025] if _edited("offset") else flat[:1024], requires_grad=False)
+    return compile(lambda: weight * 3)
+
+
+def _holding_outputs(f, x):
+    """Returns a step that reads the outputs of earlier calls, which a CUDA graph would have overwritten."""
+    outputs = []
+    return lambda: (outputs.append(f(x)), [each.clone() for each in outputs])[1]
+
+
+def graph_of_marked_input(compile, device):
+    f, x = compile(lambda x: x.add_(1) * 2, mode="reduce-overhead"), data(16).to(device)
+    if _edited("unmarked"):
+        return _holding_outputs(f, x)
+    torch._dynamo.mark_static_address(x)
+    return lambda: f(x).clone()
+
+
+def graph_without_allocator(compile, device):
+    """It switches the allocator off for the rest of the process."""
+    f, x = compile(lambda x: x * 2, mode="reduce-overhead"), data(16).to(device)
+    if _edited("uncached") and hasattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled"):
+        torch.cuda.memory.caching_allocator_enable(False)
+    return lambda: f(x).clone()
+
+
+def after_attention(compile, device):
+    """On some GPUs, the trace of the first function changes torch's order of attention back ends."""
+    attend = compile(lambda x: F.scaled_dot_product_attention(x, x, x).shape[-1] * x)
+    f, x = compile(lambda x: x + 1), data(1, 2, 8, 8).to(device)
+    return lambda: f(attend(x))
+
+
 def _own_kernel(name, compile, device):
     import own_kernels
 
@@ -160,6 +201,7 @@ def _by_index(f, compile, device):
 
 FIRST = torch.device("cuda", 0)
 BY_DEVICE = {torch.device("cuda", 0): 1, torch.device("cuda", 1): 2}
+Role = enum.Enum("Role", {"MAIN": torch.device("cuda", 0), "SPARE": torch.device("cuda", 1)})
 ABOUT_INDICES = {
     "reads_index": lambda x: (x + 1, x.device.index),
     "asks_get_device": lambda x: (x + 1, x.get_device()),
@@ -169,6 +211,8 @@ ABOUT_INDICES = {
     "compares_text": lambda x: (x + 1, str(x.device).endswith("0")),
     "formats_device": lambda x: (x + 1, f"{x.device}"),
     "looks_device_up": lambda x: (x + 1, BY_DEVICE[x.device]),
+    "looks_enum_up": lambda x: (x + 1, Role(x.device).name),
+    "uses_descriptor": lambda x: (x + 1, torch.device.index.__get__(x.device)),
     "returns_device": lambda x: (x + 1, x.device),
     "moves_to_text": lambda x: ((x + 1).to("cuda:0"), None),
     "moves_to_number": lambda x: ((x + 1).to(0), None),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
 import sys
 import types
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -95,7 +97,22 @@ def _global_state() -> dict[str, str]:
     return {name.replace("_", " "): str(value) for name, value in (state | named).items()}
 
 
+def _ask_for_attention(gpu: int) -> None:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), warnings.catch_warnings(action="ignore"):
+        torch._fused_sdp_choice(*[torch.empty(1, 1, 0, 8, device=torch.device("cuda", gpu))] * 3)
+
+
+def _settle_sdpa_order() -> None:
+    """torch reorders the back ends of SDPA when it first chooses one on a GPU. A trace does so, and a hit does not."""
+    # Dynamo starts CUDA for any compile, so only memory on a GPU shows that the program uses one.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with contextlib.suppress(RuntimeError):  # No back end is enabled that takes such an input.
+        if (used := next(filter(torch.cuda.memory_reserved, gpus), None)) is not None:
+            _ask_for_attention(used)
+
+
 def _back_ends() -> dict[str, str]:
+    _settle_sdpa_order()
     c = torch._C
     sdpa = {
         "flash": c._get_flash_sdp_enabled(),
@@ -118,6 +135,9 @@ def _back_ends() -> dict[str, str]:
         "the filling of uninitialised memory": c._get_deterministic_fill_uninitialized_memory(),
         "einsum's strategy": torch.backends.opt_einsum.enabled and torch.backends.opt_einsum.strategy,
     }
+    # Inductor then leaves CUDA graphs out. A build without CUDA lacks the function.
+    if not getattr(c, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)():
+        state["CUDA's caching allocator"] = "off"
     return {name: str(value) for name, value in state.items()}
 
 
