@@ -133,6 +133,21 @@ def weight_in_flat_buffer(compile, device):
     return compile(lambda: weight * 3)
 
 
+def buffer_across_break(compile, device):
+    """A trace marks the buffer as static, and a hit does not."""
+    layer = nn.Module()
+    layer.register_buffer("scale", data(16).to(device))
+
+    def f(x):
+        scale = layer.scale
+        x = x * scale
+        torch._dynamo.graph_break()
+        return x * scale
+
+    f, x = compile(f), data(16).to(device)
+    return lambda: f(x)
+
+
 def _holding_outputs(f, x):
     """Returns a step that reads the outputs of earlier calls, which a CUDA graph would have overwritten."""
     outputs = []

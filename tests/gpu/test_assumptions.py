@@ -4,7 +4,13 @@ import pytest
 import torch
 
 # In the order in which they run: the first needs a process that has not yet chosen a back end for attention.
-PROGRAMS = ["after_attention", "weight_in_flat_buffer", "graph_of_marked_input", "graph_without_allocator"]
+PROGRAMS = [
+    "after_attention",
+    "buffer_across_break",
+    "weight_in_flat_buffer",
+    "graph_of_marked_input",
+    "graph_without_allocator",
+]
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +26,10 @@ def edited(machine, store):
 
 def test_frame_that_was_traced_after_attention_is_a_hit(edited):
     assert edited["after_attention"].served == {"direct_hits": 2}
+
+
+def test_static_marks_that_a_trace_sets_are_not_required(edited):
+    assert edited["buffer_across_break"].served == {"direct_hits": 2}
 
 
 @pytest.mark.parametrize("name", ["weight_in_flat_buffer", "graph_of_marked_input"])
