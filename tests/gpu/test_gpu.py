@@ -144,8 +144,7 @@ def test_two_ranks_compile_a_graph_once_and_its_tuning_reaches_an_empty_machine(
 
 def test_miss_with_no_compiler_runs_eagerly(machine, tmp_path):
     result = machine.run("softmax", store=tmp_path, compiler=False, strict=0)["softmax"]
-    # Some versions of Triton need a C compiler even for the static launcher.
-    assert result.served in ({"eager_fallbacks": 1}, {"compiles": 1})
+    assert result.served == {"eager_fallbacks": 1}
 
 
 @pytest.mark.usefixtures("cold")

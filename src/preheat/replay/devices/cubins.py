@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import marshal
 import types
 from typing import Any
@@ -42,9 +43,11 @@ class Loaded:
         fastest = 0
         # Nothing runs while a CUDA graph is captured, so nothing can be timed.
         if not torch.cuda.is_current_stream_capturing():
-            times = [self._milliseconds(launcher, args, stream) for launcher in self._launchers]
-            fastest = times.index(min(times))
-            self.chosen = structs.replace(self._kernel, builds=[self._kernel.builds[fastest]])
+            # With no room for copies of the arguments, this process keeps the first build, and stores no choice.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                times = [self._milliseconds(launcher, args, stream) for launcher in self._launchers]
+                fastest = times.index(min(times))
+                self.chosen = structs.replace(self._kernel, builds=[self._kernel.builds[fastest]])
             self.run = self._launchers[fastest]
         self._launchers[fastest](*args, stream=stream)
 
