@@ -3,41 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 
-class Build(Protocol):
-    @property
-    def symbol(self) -> str: ...
-    @property
-    def warps(self) -> int: ...
-    @property
-    def shared_memory(self) -> int: ...
-    @property
-    def argument_types(self) -> str: ...
-    @property
-    def scratch_pointers(self) -> int: ...
-    @property
-    def starts_early(self) -> bool: ...
-
-
-def load(path: str, build: Build, gpu: int) -> Callable[..., None]:
-    """Loads a cubin. Returns a function of the grid's three sizes, the stream and the kernel's arguments."""
-    launcher, warps, shared = torch._C._StaticCudaLauncher, build.warps, build.shared_memory
+def load(path: str, symbol: str, shared_memory: int, gpu: int) -> int:
+    """Loads a cubin on a GPU, and returns the handle of a function in it."""
     # The last two results count registers. Later versions put the module first.
-    function = launcher._load_kernel(path, build.symbol, shared, gpu)[-3]
+    return int(torch._C._StaticCudaLauncher._load_kernel(path, symbol, shared_memory, gpu)[-3])
+
+
+def runner(
+    function: int, warps: int, shared_memory: int, argument_types: str, scratch_pointers: int, starts_early: bool
+) -> Callable[..., None]:
+    """Returns a function of the grid's three sizes, the stream and the kernel's arguments, which launches it."""
     # Only the versions that can build such a kernel take this argument.
-    early = (True,) if build.starts_early else ()
+    early = (True,) if starts_early else ()
     if (fast := getattr(torch._C, "_FastCudaLauncher", None)) is not None:
-        runner: Callable[..., None] = fast(
-            function, warps, shared, build.argument_types, build.scratch_pointers, *early
-        )
-        return runner
-    types, unused = build.argument_types + "O" * build.scratch_pointers, (None,) * build.scratch_pointers
+        made: Callable[..., None] = fast(function, warps, shared_memory, argument_types, scratch_pointers, *early)
+        return made
+    launch = torch._C._StaticCudaLauncher._launch_kernel
+    types, unused = argument_types + "O" * scratch_pointers, (None,) * scratch_pointers
 
     def run(x: int, y: int, z: int, stream: int, *args: Any) -> None:
-        launcher._launch_kernel(function, x, y, z, warps, shared, types, args + unused, stream, *early)
+        launch(function, x, y, z, warps, shared_memory, types, args + unused, stream, *early)
 
     return run

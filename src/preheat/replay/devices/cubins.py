@@ -21,7 +21,12 @@ _TIMED_RUNS = 5
 
 def _launcher(build: Build, gpu: int) -> types.FunctionType:
     with torch.cuda.device(gpu):
-        runner = load_as_file(build.cubin, "kernel.cubin", lambda path: static_launcher.load(path, build, gpu))
+        function = load_as_file(
+            build.cubin, "kernel.cubin", lambda path: static_launcher.load(path, build.symbol, build.shared_memory, gpu)
+        )
+    runner = static_launcher.runner(
+        function, build.warps, build.shared_memory, build.argument_types, build.scratch_pointers, build.starts_early
+    )
     return types.FunctionType(marshal.loads(build.launcher), {"__builtins__": builtins, "runner": runner})
 
 
