@@ -126,7 +126,8 @@ class Census:
         value = self.table.values[path]
         if literal(value) is not None and depth > Depth.GUARDED:
             self.literals[path] = None
-        if literal(value) is None or type(value) in (tuple, frozenset, str, bytes):
+        # Dynamo takes a NumPy scalar as an input, and merges the ways to it as it does for a tensor.
+        if literal(value) is None or type(value) in (tuple, frozenset, str, bytes) or _is_numpy(value):
             seen = self.objects.setdefault(id(value), Seen(value))
             seen.depth, seen.paths[path] = max(seen.depth, depth), None
 

@@ -89,6 +89,8 @@ class ContainerUses:
         self.sets_in_order: dict[int, Any] = {}
         # Sets whose members Dynamo put through a real set, which orders them by hash.
         self.rehashed: dict[int, Any] = {}
+        # Sets that the rewritten code builds anew from their members.
+        self.handed_on: dict[int, Any] = {}
         self.is_finishing = False
         self._calls: dict[int, tuple[Any, bool]] = {}
         self._operands: dict[int, list[Any]] = {}
@@ -116,7 +118,8 @@ class ContainerUses:
             use.is_opened = True
 
     def set_read(self, tracker: Any, reader: FrameType) -> None:
-        # A set that is handed on is built anew from its members.
+        if self.is_finishing:
+            self.handed_on[id(tracker)] = tracker
         if self.is_finishing or reader.f_code.co_name == "__init__" or _only_asks_if_constant(reader):
             return
         tracer = program_frame(InstructionTranslator.current_tx().output.current_tx)

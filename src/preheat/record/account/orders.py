@@ -97,8 +97,11 @@ def _sets(guards: Translator, census: Census) -> None:
     real = [(it.value, it.paths) for it in census.objects.values() if isinstance(it.value, set | frozenset)]
     real += [(members(tracker), {}) for tracker in uses.rehashed.values()]
     iterated = [_identities(members(tracker)) for tracker in uses.sets_in_order.values()]
+    handed_on = [_identities(members(tracker)) for tracker in list(uses.handed_on.values())]
     for held, paths in real:
-        if any(len(_identities(held) & each) > 1 for each in iterated):
+        # Numbers come in the same order in every process, so a new set of them has one that can be relied on.
+        is_of_numbers = bool(paths) and all(isinstance(each, int | float | complex) for each in _leaves(held))
+        if any(len(_identities(held) & each) > 1 for each in iterated + handed_on * is_of_numbers):
             _order_of(guards, list(held), paths)
 
 
