@@ -50,8 +50,8 @@ _TAKEN_APART: tuple[type, ...] = (
     *(types.SimpleNamespace, threading.local, functools.partial, weakref.ref, property, staticmethod, classmethod),
     *(types.FunctionType, functools._lru_cache_wrapper, type(collections.OrderedDict().values())),
 )
-# Set by Dynamo, or by the class itself, in a process that has traced.
 _PLAIN_CONTAINERS = (tuple, list, dict, set, frozenset, collections.OrderedDict, types.MappingProxyType)
+# Set by Dynamo, or by the class itself, in a process that has traced.
 _MARKS = re.compile(r"___\w+_generation_tag_patch|__slotnames__|_inverted_|_torchdynamo_wrapper_id")
 _MAX_PARTS = 100_000
 
@@ -153,6 +153,9 @@ class Outliner:
         """Beside the traced code's names, Dynamo looks for private marks, and for what hides a method."""
         if type(name) is not str or _MARKS.fullmatch(name):
             return False
+        if name == "_is_torch_compile" and issubclass(kind, torch.nn.Module):
+            # Plain torch.compile leaves this on a module, and Dynamo reads it from functions alone.
+            return name_code(name) in self.names
         if name.startswith("_") or name_code(name) in self.names:
             return True
         return any(type(vars(base).get(name)) is types.FunctionType for base in kind.__mro__)
