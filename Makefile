@@ -13,7 +13,7 @@ OTHER = .venv-torch-$(TORCH)
 # Tests take from a millisecond to minutes, so a worker that runs out of them takes some of another's.
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-fast hunt lint benchmark benchmark-all install-torch test-torch test-torch-all test-gpu
+.PHONY: demo test test-fast hunt lint benchmark benchmark-all benchmark-gpu install-torch test-torch test-torch-all test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python benchmarks/demo.py
@@ -38,6 +38,9 @@ benchmark: .venv/has-dev
 
 benchmark-all: benchmark
 	for name in profiles lookup leases large_bundle fx_updater report sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+benchmark-gpu: $(if $(GPU_PYTHON),,$(OTHER)/has-demo)
+	$(or $(GPU_PYTHON),$(OTHER)/bin/python) benchmarks/gpu.py $(WORKLOADS)
 
 install-torch: $(OTHER)/has-all
 

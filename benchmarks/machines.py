@@ -57,6 +57,7 @@ def run(
         if store is not None and copy_store:
             store = shutil.copytree(store, Path(scratch, "store"))
         env = {"TMPDIR": str(folder), "PREHEAT_DIR": str(store or Path(scratch, "store")), "PREHEAT_STRICT": "1"}
+        env["TRITON_HOME"] = str(folder)
         env |= {} if compiler else {"PATH": scratch, "CXX": str(Path(scratch, "no-compiler"))}
         env = _environment({**env, **(variables or {})})
         started, result, printed = time.perf_counter(), None, []

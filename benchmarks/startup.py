@@ -21,8 +21,8 @@ SHIPPED = ("minilm",)
 console = Console(width=110)
 
 
-def measure(name: str, repeats: int, rivals: bool, root: Path) -> dict[str, Any]:
-    job = (name, WORKLOADS[name].download())
+def measure(name: str, folder: str, repeats: int, rivals: bool, root: Path) -> dict[str, Any]:
+    job = (name, folder)
     start = (WORKER, "start", *job)
     disk, mega, store = root / "disk", root / "mega.bin", root / "store"
     routes: dict[str, dict[str, Any]] = {}
@@ -124,7 +124,7 @@ def main() -> None:
             results[name] = (
                 measure_tiny(Path(root))
                 if name == "tiny"
-                else measure(name, args.repeats, not args.without_torch, Path(root))
+                else measure(name, WORKLOADS[name].download(), args.repeats, not args.without_torch, Path(root))
             )
         if name != "tiny":
             show(WORKLOADS[name].title, results[name])

@@ -6,15 +6,23 @@ import argparse
 import dataclasses
 import importlib
 import json
+import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from gpu_workloads import GPU_WORKLOADS, STAND_IN, GpuWorkload
 from workloads import WORKLOADS, Workload
+
+EVERY_WORKLOAD = WORKLOADS | GPU_WORKLOADS
+
+
+def uncompiled(model: Any, **options: Any) -> Any:
+    return model
 
 
 def counters() -> dict[str, Any]:
@@ -22,7 +30,7 @@ def counters() -> dict[str, Any]:
     return dataclasses.asdict(preheat.stats()) if preheat else {}
 
 
-def start(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
+def start(workload: Workload | GpuWorkload, args: argparse.Namespace) -> dict[str, Any]:
     """From model loaded to every request answered."""
     model = workload.load(args.folder)
     started = time.perf_counter()
@@ -30,7 +38,7 @@ def start(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
         torch.compiler.load_cache_artifacts(args.load_mega.read_bytes())
     if args.bundle:
         importlib.import_module("preheat.bundle").load(args.bundle)
-    requests = workload.requests(model, (lambda it: it) if args.eager else torch.compile)
+    requests = workload.requests(model, uncompiled if args.eager else torch.compile)
     for number, request in enumerate(requests, 1):
         request()
         print(f"PROGRESS {number} {len(requests)}", flush=True)
@@ -40,15 +48,21 @@ def start(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
     return {"seconds": seconds, "counters": counters()}
 
 
-def compare(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
+def largest_float(answer: Any) -> float:
+    """It is 0 for tokens, which must match exactly."""
+    tensors = answer.values() if isinstance(answer, Mapping) else [answer]
+    return max((each.abs().max().item() for each in tensors if each.is_floating_point()), default=0)
+
+
+def compare(workload: Workload | GpuWorkload, args: argparse.Namespace) -> dict[str, Any]:
     """Raises unless every answer equals eager's in type and value."""
     compiled = workload.requests(workload.load(args.folder), torch.compile)
-    eager = workload.requests(workload.load(args.folder), lambda it: it)
+    eager = workload.requests(workload.load(args.folder), uncompiled)
     for request, reference in zip(compiled, eager, strict=True):
         got, expected = request(), reference()
         if type(got) is not type(expected):
             raise AssertionError(f"got a {type(got)} in place of a {type(expected)}")
-        torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3 if args.workload != "train" else 1e-6)
+        torch.testing.assert_close(got, expected, rtol=0, atol=workload.rounding * largest_float(expected))
     return {"counters": counters()}
 
 
@@ -65,7 +79,7 @@ def in_turns(rivals: Sequence[Callable[[], Any]], seconds: float) -> dict[str, A
     return {"torch": statistics.median(times[0]), "preheat": statistics.median(times[1]), "ratio": ratio}
 
 
-def steady(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
+def steady(workload: Workload | GpuWorkload, args: argparse.Namespace) -> dict[str, Any]:
     """torch.compile against replayed entries, in one process and on the same weights."""
     import preheat
 
@@ -101,15 +115,18 @@ def tiny() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["start", "compare", "steady", "tiny"])
-    parser.add_argument("workload", nargs="?", choices=list(WORKLOADS))
+    parser.add_argument("workload", nargs="?", choices=list(EVERY_WORKLOAD))
     parser.add_argument("folder", nargs="?")
     parser.add_argument("--eager", action="store_true")
     parser.add_argument("--bundle", type=Path)
     parser.add_argument("--load-mega", type=Path)
     parser.add_argument("--save-mega", type=Path)
     args = parser.parse_args()
+    if STAND_IN in os.environ:
+        sys.path.append(os.environ[STAND_IN])
+        importlib.import_module("standin").install()
     tasks = {"start": start, "compare": compare, "steady": steady}
-    result = tiny() if args.task == "tiny" else tasks[args.task](WORKLOADS[args.workload], args)
+    result = tiny() if args.task == "tiny" else tasks[args.task](EVERY_WORKLOAD[args.workload], args)
     print("RESULT", json.dumps(result))
 
 

@@ -11,6 +11,7 @@ TEXT_SHAPES = [(1, 16), (1, 23), (4, 31), (8, 12), (1, 40), (3, 64)]
 IMAGE_BATCHES = [1, 1, 2, 4, 1, 3]
 
 Request = Callable[[], Any]
+Compile = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,9 @@ class Workload:
     repository: str
     loader: str
     # Takes the model and a compile function, and gives the requests to answer.
-    requests: Callable[[Any, Callable[[Any], Any]], list[Request]]
+    requests: Callable[[Any, Compile], list[Request]]
+    # How far an answer may be from eager's, as a share of its largest float. A small logit is a sum of large terms.
+    rounding: float = 2e-4
 
     def model_class(self) -> Any:
         import transformers
@@ -52,15 +55,15 @@ def _forward_calls(model: Any, inputs: list[dict[str, Any]]) -> list[Request]:
     return [torch.no_grad()(lambda kwargs=kwargs: model(**kwargs)) for kwargs in inputs]
 
 
-def _encode(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+def _encode(model: Any, compile: Compile) -> list[Request]:
     return _forward_calls(compile(model), [tokens(*shape) for shape in TEXT_SHAPES])
 
 
-def _predict(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+def _predict(model: Any, compile: Compile) -> list[Request]:
     return _forward_calls(compile(model), [tokens(*shape) | {"use_cache": False} for shape in TEXT_SHAPES])
 
 
-def _classify(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+def _classify(model: Any, compile: Compile) -> list[Request]:
     import torch
 
     generator = torch.Generator().manual_seed(0)
@@ -68,7 +71,7 @@ def _classify(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
     return _forward_calls(compile(model), images)
 
 
-def _train(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+def _train(model: Any, compile: Compile) -> list[Request]:
     import torch
 
     # Compiled dropout draws other random numbers than eager's, and the gradients could not be compared.
@@ -86,7 +89,7 @@ def _train(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
     return [step]
 
 
-def _generate(model: Any, compile: Callable[[Any], Any]) -> list[Request]:
+def _generate(model: Any, compile: Compile) -> list[Request]:
     model.forward = compile(model.forward)
     return [lambda: model.generate(**tokens(1, 12), max_new_tokens=20, do_sample=False, pad_token_id=50256)]
 

@@ -75,6 +75,11 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
+def _cudnn_batch_norm(x, *rest):
+    """It has no CPU kernel. Its last result is cuDNN's own scratch memory."""
+    return *torch.native_batch_norm(x, *rest), x.new_empty(0, dtype=torch.uint8)
+
+
 # These only allocate, or change how memory is seen, and torch's own CUDA code does that without a kernel.
 _LEFT_ALONE = {"empty", "empty_strided", "resize_", "set_", "_local_scalar_dense", "record_stream", "is_set_to"}
 _LEFT_ALONE |= {"_efficientzerotensor", "_fused_sdp_choice", "is_pinned", "_pin_memory"}
@@ -108,5 +113,6 @@ def install():
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             if not op.is_view:
                 _library.impl(op, _as_native(_through_cpu(op)), "CUDA", allow_override=True)
+        _library.impl("cudnn_batch_norm", _as_native(_cudnn_batch_norm), "CUDA", allow_override=True)
         _library.impl("copy_", kernel := _as_native(_copy), "CUDA", allow_override=True)
     return [kernel]
