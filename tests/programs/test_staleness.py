@@ -76,7 +76,7 @@ def test_every_tracker_class_of_this_torch_is_listed():
 
 # Each function is of another kind. VERSION changes what the first six compute, and nothing that the last two read.
 KINDS = """
-    import argparse, collections, copy, enum
+    import argparse, collections, copy, enum, keyword
     from torch.utils import _pytree as pytree
     DEFAULT = argparse.Namespace(step=1)
     class Preset(enum.Enum):
@@ -91,7 +91,7 @@ KINDS = """
     def by_name(x): return x + Preset["SMALL"].value["step"]
     def as_tree(x, batch): return x + (1 if pytree.tree_is_leaf(batch) else 2)
     def hooked(x, layer): return layer(x) + 1
-    def searched(x, kind): return x + (1 if kind in KINDS else 2)
+    def searched(x, kind): return x + (1 if kind in KINDS and not keyword.iskeyword(kind) else 2)
     def looked_up(x): return x + TABLE["step"]
     def run(compile):
         x, steps = data(4), collections.OrderedDict(first=1, second=2)

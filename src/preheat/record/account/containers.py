@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
+from types import BuiltinMethodType, FrameType
 from typing import Any
 
 from torch._dynamo import variables
@@ -78,6 +78,8 @@ def _is_blind_call(callee: Any, has_keywords: bool) -> bool:
     function, owner = value_behind(callee), vars(callee.unwrap()).get("obj")
     if any(function is each for each in _BLIND_FUNCTIONS):
         return not has_keywords  # With a key function, the order decides between equals.
+    if type(function) is BuiltinMethodType and type(function.__self__) in (set, frozenset):
+        return function.__name__ in _BLIND_METHODS  # Bound before the trace, as keyword.iskeyword is.
     is_blind = method_name(callee) in _BLIND_METHODS
     return is_blind and owner is not None and issubclass(owner.python_type(), set | frozenset)
 
