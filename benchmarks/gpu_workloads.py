@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workloads import Compile, Request
+from workloads import Compile, Request, Workload
 
 # Set for a rehearsal, to the folder that holds the stand-in GPU's Python package.
 STAND_IN = "BENCHMARK_STAND_IN"
 
 
 @dataclass(frozen=True)
-class GpuWorkload:
-    title: str
+class GpuWorkload(Workload):
+    """Each request copies its answer to the host, so its time includes the GPU's work."""
+
     model_type: str
-    loader: str
-    # Each request copies its answer to the host, so its time includes the GPU's work.
-    requests: Callable[[Any, Compile], list[Request]]
     config: dict[str, Any]
     # What the stand-in gets in place of these parts of the config.
     tiny: dict[str, Any]
     # cuDNN multiplies in TF32, which keeps ten bits.
-    rounding: float = 5e-3
+    rounding: float = field(default=5e-3, kw_only=True)
 
     def write_config(self, folder: Path) -> str:
         from transformers import AutoConfig
@@ -42,7 +39,7 @@ class GpuWorkload:
         # The stand-in has no fused attention.
         options = {"attn_implementation": "eager"} if STAND_IN in os.environ else {}
         config = transformers.AutoConfig.from_pretrained(folder)
-        model = getattr(transformers, self.loader).from_config(config, **options).eval().cuda()
+        model = self.model_class().from_config(config, **options).eval().cuda()
         torch.cuda.synchronize()
         return model
 
@@ -105,25 +102,25 @@ _TINY_TRANSFORMER = {
 GPU_WORKLOADS = {
     "gpu-decode": GpuWorkload(
         "Llama, 4 layers, decoding with a static cache and CUDA graphs",
-        "llama",
         "AutoModelForCausalLM",
         _decode,
+        "llama",
         {"num_hidden_layers": 4, "hidden_size": 2048, "intermediate_size": 5632, "max_position_embeddings": 128},
         _TINY_TRANSFORMER,
     ),
     "gpu-vision": GpuWorkload(
         "ResNet-18",
-        "resnet",
         "AutoModelForImageClassification",
         _classify,
+        "resnet",
         {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "image_size": 224},
         {"embedding_size": 8, "depths": [1], "hidden_sizes": [8], "image_size": 16},
     ),
     "gpu-train": GpuWorkload(
         "BERT, 4 layers, training step",
-        "bert",
         "AutoModelForMaskedLM",
         _train,
+        "bert",
         # Compiled dropout draws other random numbers than eager's.
         {"num_hidden_layers": 4, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
         _TINY_TRANSFORMER,

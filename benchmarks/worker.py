@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_workloads import GPU_WORKLOADS, STAND_IN, GpuWorkload
+from gpu_workloads import GPU_WORKLOADS, STAND_IN
 from workloads import WORKLOADS, Workload
 
 EVERY_WORKLOAD = WORKLOADS | GPU_WORKLOADS
@@ -30,7 +30,7 @@ def counters() -> dict[str, Any]:
     return dataclasses.asdict(preheat.stats()) if preheat else {}
 
 
-def start(workload: Workload | GpuWorkload, args: argparse.Namespace) -> dict[str, Any]:
+def start(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
     """From model loaded to every request answered."""
     model = workload.load(args.folder)
     started = time.perf_counter()
@@ -54,7 +54,7 @@ def largest_float(answer: Any) -> float:
     return max((each.abs().max().item() for each in tensors if each.is_floating_point()), default=0)
 
 
-def compare(workload: Workload | GpuWorkload, args: argparse.Namespace) -> dict[str, Any]:
+def compare(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
     """Raises unless every answer equals eager's in type and value."""
     compiled = workload.requests(workload.load(args.folder), torch.compile)
     eager = workload.requests(workload.load(args.folder), uncompiled)
@@ -79,7 +79,7 @@ def in_turns(rivals: Sequence[Callable[[], Any]], seconds: float) -> dict[str, A
     return {"torch": statistics.median(times[0]), "preheat": statistics.median(times[1]), "ratio": ratio}
 
 
-def steady(workload: Workload | GpuWorkload, args: argparse.Namespace) -> dict[str, Any]:
+def steady(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
     """torch.compile against replayed entries, in one process and on the same weights."""
     import preheat
 

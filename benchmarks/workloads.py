@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -15,19 +16,26 @@ Compile = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Workload:
+class Workload(abc.ABC):
     title: str
-    repository: str
     loader: str
     # Takes the model and a compile function, and gives the requests to answer.
     requests: Callable[[Any, Compile], list[Request]]
     # How far an answer may be from eager's, as a share of its largest float. A small logit is a sum of large terms.
-    rounding: float = 2e-4
+    rounding: float = field(default=5e-5, kw_only=True)
 
     def model_class(self) -> Any:
         import transformers
 
         return getattr(transformers, self.loader)
+
+    @abc.abstractmethod
+    def load(self, folder: str) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Pretrained(Workload):
+    repository: str
 
     def load(self, folder: str) -> Any:
         import torch
@@ -95,9 +103,12 @@ def _generate(model: Any, compile: Compile) -> list[Request]:
 
 
 WORKLOADS = {
-    "minilm": Workload("MiniLM", MINILM, "AutoModel", _encode),
-    "resnet": Workload("ResNet-50", "microsoft/resnet-50", "AutoModelForImageClassification", _classify),
-    "smollm": Workload("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", _predict),
-    "train": Workload("MiniLM training step", MINILM, "AutoModel", _train),
-    "generate": Workload("distilgpt2 generate()", "distilbert/distilgpt2", "AutoModelForCausalLM", _generate),
+    "minilm": Pretrained("MiniLM", "AutoModel", _encode, MINILM),
+    "resnet": Pretrained("ResNet-50", "AutoModelForImageClassification", _classify, "microsoft/resnet-50"),
+    # At (8, 12), eager itself is 0.001 from the answer in float64.
+    "smollm": Pretrained(
+        "SmolLM2-135M", "AutoModelForCausalLM", _predict, "HuggingFaceTB/SmolLM2-135M-Instruct", rounding=2e-4
+    ),
+    "train": Pretrained("MiniLM training step", "AutoModel", _train, MINILM, rounding=5e-6),
+    "generate": Pretrained("distilgpt2 generate()", "AutoModelForCausalLM", _generate, "distilbert/distilgpt2"),
 }
