@@ -64,6 +64,9 @@ class Stats:
     remote_failures: dict[str, int] = field(default_factory=dict)
     # Entries of an older recorder that a trace has confirmed. Each is also among the graph hits.
     confirmed: int = 0
+    # Outermost calls of compiled functions: those served wholly by compiled code, and those that a miss left to eager.
+    compiled_calls: int = 0
+    eager_calls: int = 0
 
 
 class Counters(State):

@@ -87,11 +87,14 @@ def _setting(default: Any, parse: Callable[[object], object], about: str) -> Any
 class Settings:
     dir: Path | None = _setting(None, _path, "folder of the local store")
     remote: str | None = _setting(None, _text, "a shared store: a folder, or a redis, rediss, s3, gs or az URL")
-    on_miss: str = _setting("compile", _one_of("compile", "eager", "error"), "compile, eager or error")
+    on_miss: str = _setting(
+        "compile", _one_of("compile", "background", "eager", "error"), "compile, background, eager or error"
+    )
     job: str | None = _setting(None, _text, "name that the profile is kept under (default: the program's)")
     tag: str = _setting("", _text, "keeps profiles of one job apart")
     read_profile: str | None = _setting(None, _text, "a named profile to steer by, beside the job's")
     write_profile: str | None = _setting(None, _text, "a named profile to record to, beside the job's")
+    record: bool = _setting(True, _switch, "count the shapes of calls for the profile (default: on)")
     static_budget: int = _setting(3, _count, "static variants to try for each frame's hot shapes (default: 3)")
     max_size: int = _setting(10**10, parse_bytes, "size past which the local store evicts (default: 10GB)")
     timeout: float = _setting(1.5, parse_seconds, "longest wait for the remote store (default: 1.5 s)")
