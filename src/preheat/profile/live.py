@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -28,6 +29,8 @@ _FIRST_PAUSE = 2.0
 _LONGEST_PAUSE = 30.0
 # A shorter run whose hits were all local leaves the network alone.
 _SECONDS_BEFORE_SHARING = 60.0
+# Misses come in bursts, and one save serves a whole burst.
+_SOON = 0.25
 
 
 class _Written(NamedTuple):
@@ -55,6 +58,7 @@ class LiveProfile(State):
         self._saving = threading.RLock()
         self._pause = _FIRST_PAUSE
         self._timer: threading.Timer | None = None
+        self._is_asked = False
         self._written: dict[tuple[str, str], _Written] = {}
 
     def after_fork(self) -> None:
@@ -85,11 +89,20 @@ class LiveProfile(State):
             except RuntimeError:
                 logger.info("no thread could be started, so the profile is saved only by flush() and at exit")
 
-    def _save_in_background(self) -> None:
+    def save_soon(self) -> None:
+        if not self._is_asked:
+            self._is_asked = True
+            timer = threading.Timer(_SOON, self._save_in_background, [True])
+            timer.daemon, timer.name = True, "preheat-profile"
+            with contextlib.suppress(RuntimeError):
+                timer.start()
+
+    def _save_in_background(self, share: bool = False) -> None:
+        self._is_asked = self._is_asked and not share
         try:
             # In a sandbox that has begun since, the stores are not this profile's.
             if LiveProfile.get() is self:
-                self.save(explicit=False)
+                self.save(explicit=share)
         except PreheatWarning as warning:
             logger.warning("%s", warning)
 
@@ -148,6 +161,16 @@ def stored(refresh: bool = False) -> Profile:
             for each in profiles.faults:
                 stores.report_fault(each)
     return state.loaded[1]
+
+
+def reload() -> Profile:
+    """Reads the job's stored profile anew, from the remote store too, and steers by it from now on."""
+    return stored(refresh=True)
+
+
+def save_soon() -> None:
+    """Has this process's profile saved and uploaded shortly, on another thread. It never blocks."""
+    LiveProfile.get().save_soon()
 
 
 def current() -> Profile:
