@@ -164,6 +164,25 @@ def test_disabling_turns_the_profile_off(project, switch):
     assert not project.files("profiles")
 
 
+def test_record_off_stops_recording_and_the_stored_profile_still_steers(project):
+    project.write(GROWING).run(on_miss="eager", record="off")
+    assert not project.files("profiles")
+    project.run(on_miss="eager")
+    recorded = project.files("profiles")
+    assert project.run(record="off").served == {"compiles": 1}
+    assert project.files("profiles") == recorded and profile_of(project).calls == 3
+
+
+def test_recording_can_be_switched_while_a_program_runs(project):
+    project.write("""
+        f = torch.compile(lambda x: x + 1)
+        for n, record in ((3, True), (4, False), (3, True)):
+            preheat.configure(record=record)
+            f(data(n))
+    """).run(on_miss="eager")
+    assert [it[1:] for it in inputs_of(project)] == [(2, {"L['x']": "[3]"})]
+
+
 def test_unchanged_profile_is_not_written_again_and_a_fork_counts_its_own_calls(project):
     project.write("""
         import glob

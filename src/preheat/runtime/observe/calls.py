@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from preheat import lazy
+from preheat import lazy, settings
 from preheat.compat.evaluator import Frame
 from preheat.entry.digest import of_inputs
 from preheat.notices import logger, warn_once
@@ -54,6 +54,8 @@ class CallCounter:
 
     def record(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         try:
+            if not settings.current().record:
+                return
             reading, counts = self.reader.read(args, kwargs), self.counts
             pending = counts.pending
             pending[reading] = pending.get(reading, 0) + 1

@@ -49,6 +49,8 @@ def learn(
 
     ``earlier`` and ``traced`` are Dynamo's records of sizes. They show globals and attributes too.
     """
+    if not settings.current().record:
+        return
     now = model.seen_in([calls.signature])
     beyond = {name: it for name, it in _parsed(traced).items() if steering.aliases.get(name, name) not in now}
     varying = {name: seen for name, seen in beyond.items() if seen.varies and not name.endswith("._base")}
