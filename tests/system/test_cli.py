@@ -43,7 +43,7 @@ def test_run_keeps_the_user_s_sitecustomize(project):
     [
         (["run"], {}, "nothing to run"),
         (["run", "absent.py"], {}, "cannot run absent.py: no such file"),
-        (["run", "python", "app.py"], {}, "leave out `python`"),
+        (["run", "absent", "app:app"], {}, "cannot run absent: no such file, and no such program on PATH"),
         (["run", "--on-miss", "maybe", "app.py"], {}, "--on-miss: on_miss cannot be 'maybe'"),
         (["stats"], {"readonly": "perhaps"}, "PREHEAT_READONLY: readonly cannot be 'perhaps'"),
     ],

@@ -30,7 +30,7 @@ def _print_results(prepared: list[Prepared]) -> None:
 def build(args: argparse.Namespace) -> int:
     """Compile ahead of time every variant that the profile calls for
 
-    The script has to call each compiled function once. That call's arguments are resized for the other variants.
+    The program has to call each compiled function once. That call's arguments are resized for the other variants.
     """
     from preheat.host import command_log, stores
     from preheat.launch import supervisor

@@ -116,4 +116,4 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--combine", type=Path, nargs="+", metavar="FILE", help="add up saved JSON files instead")
     add_program_arguments(parser)
-    parser.usage = "%(prog)s [options] (SCRIPT [ARGS ...] | -m MODULE [ARGS ...] | --combine FILE ...)"
+    parser.usage = "%(prog)s [options] (COMMAND [ARGS ...] | -m MODULE [ARGS ...] | --combine FILE ...)"

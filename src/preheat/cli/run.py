@@ -8,15 +8,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from preheat import launch, settings
+from preheat import launch, settings, wording
 from preheat.cli.common import add_command
 from preheat.errors import SettingsError
+from preheat.launch import command
 
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [settings] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [settings] (COMMAND | -m MODULE) [ARGS ...]"
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="the program to run")
+    about = "a Python script, a program on PATH, or any other file that can be run"
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND [ARGS ...]", help=about)
 
 
 def command_line(args: argparse.Namespace) -> list[str]:
@@ -24,11 +26,12 @@ def command_line(args: argparse.Namespace) -> list[str]:
         return [sys.executable, "-m", *args.module, *args.program]
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not program:
-        raise SettingsError("nothing to run: give a script, or -m and a module")
-    if not os.path.exists(program[0]):
-        hint = "; leave out `python`" if os.path.basename(program[0]).startswith("python") else ""
-        raise SettingsError(f"cannot run {program[0]}: no such file{hint}")
-    return [sys.executable, *program]
+        raise SettingsError("nothing to run: give a script or a command, or -m and a module")
+    line = command.resolved(program)
+    if option := command.isolating_option(line):
+        problem = f"{program[0]} runs without preheat, since Python's option {option} keeps it out"
+        print(wording.printable(f"preheat: {problem}"), file=sys.stderr, flush=True)
+    return line
 
 
 def environment(args: argparse.Namespace) -> dict[str, str]:
@@ -39,18 +42,19 @@ def environment(args: argparse.Namespace) -> dict[str, str]:
     start_up = str(Path(launch.__file__).with_name("_site"))
     search_path = os.environ.get("PYTHONPATH", "")
     inherited = [entry for entry in search_path.split(os.pathsep) if search_path and entry != start_up]
-    return {**os.environ, **variables, "PYTHONPATH": os.pathsep.join([start_up, *inherited])}
+    variables |= {"PYTHONPATH": os.pathsep.join([start_up, *inherited]), "_PREHEAT_START": start_up}
+    return {**os.environ, **variables}
 
 
 def run(args: argparse.Namespace) -> int:
     """Run an unmodified program, with torch.compile served from the store"""
-    command = command_line(args)
+    line = command_line(args)
     if not args.require_hits:
         # The program takes over this process, so its arguments, exit code and signals are simply its own.
-        os.execve(command[0], command, environment(args))
+        command.become(line, environment(args))
     from preheat.launch import gate
 
-    return gate.run(command, environment(args))
+    return gate.run(line, environment(args))
 
 
 def add_commands(commands: Any) -> None:

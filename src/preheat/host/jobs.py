@@ -62,8 +62,13 @@ def _guess_name(compiling_file: str) -> str:
         return named_after(main)
     arguments = sys.argv[1:] if main else []
     for before, argument in zip(["", *arguments], arguments, strict=False):
-        if before not in ("-c", "--config") and (found := _APPLICATION.fullmatch(argument)):
-            return named_after(found["file"]) if found["file"] else found["module"].rpartition(".")[2]
+        if before in ("-c", "--config") or not (found := _APPLICATION.fullmatch(argument)):
+            continue
+        if found["file"]:
+            return named_after(found["file"])
+        # An option's value may have the same form, as in `--bind unix:app.sock` and `-p no:cacheprovider`.
+        if found["module"] in sys.modules or not before.startswith("-"):
+            return found["module"].rpartition(".")[2]
     return named_after(compiling_file or main) or "interactive"
 
 

@@ -9,6 +9,9 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 
+from preheat.errors import SettingsError
+from preheat.launch.command import become
+
 _FORWARDED = {getattr(signal, f"SIG{name}") for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH")}
 # A server's master uses these two to add and remove workers.
 _FORWARDED |= {signal.SIGTTIN, signal.SIGTTOU}
@@ -26,9 +29,9 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
             if sys.platform == "linux":
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.execve(command[0], list(command), environment)
-        except OSError as error:
-            print(f"preheat: {error}", file=sys.stderr)
+            become(command, environment)
+        except SettingsError as error:
+            print(f"preheat: {error}", file=sys.stderr, flush=True)
         finally:
             os._exit(127)
     while True:

@@ -41,26 +41,31 @@ class _WholeProgram(SharedState):
         self.finish()
 
 
-def begin() -> None:
-    """Arranges for this process to be measured from when it imports torch. Each process of the program calls it."""
+def begin(is_outermost: bool) -> None:
+    """Arranges for this process to be measured from when it imports torch. Each process of the program calls it.
+
+    ``is_outermost`` says that no Python stands between the command and this process, though a shell may.
+    """
     command, _, folder = os.environ.get(_VARIABLE, "").partition(":")
     if not folder or any("compile_worker" in argument for argument in sys.orig_argv[:2]):
         return
-    session, process, is_first = Session(time.time()), os.getpid(), str(os.getppid()) == command
-    reports: list[Report] = []
+    session = Session(time.time())
+    first = os.getpid() if is_outermost or str(os.getppid()) == command else None
+    # By the process that imported torch, which may be a fork of this one, as a server's worker is.
+    reports: dict[int, Report] = {}
 
     def start() -> None:
         try:
-            reports.append(session.__enter__())
+            reports[os.getpid()] = session.__enter__()
         except ReportError as error:
             warn_once("report", str(error))
 
     def finish() -> None:
-        if reports and os.getpid() == process:
+        if (report := reports.get(process := os.getpid())) is not None:
             session.__exit__(None, None, None)
             # A child that compiles nothing, such as a loader of data, is no part of the model's work.
-            if (is_first or reports[0].graphs or reports[0].timeline) and os.path.isdir(folder):
-                write(Path(folder, f"{process}.json"), reports[0].to_json())
+            if (process == first or report.graphs or report.timeline) and os.path.isdir(folder):
+                write(Path(folder, f"{process}.json"), report.to_json())
 
     _WholeProgram.get().finish = finish
     after_import("torch", start)

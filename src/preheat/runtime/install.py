@@ -21,11 +21,24 @@ def _is_called_by_torch() -> bool:
     return caller.partition(".")[0] == "torch" and caller not in _ON_THE_USERS_BEHALF
 
 
+def _lacks_a_dependency() -> bool:
+    """Returns True, with a warning, in a Python that finds preheat's source but not all that it needs."""
+    try:
+        importlib.import_module("preheat.runtime.api")
+    except ModuleNotFoundError as error:
+        from preheat.notices import warn_once
+
+        problem = f"{sys.executable} lacks {error.name}, so plain torch.compile is used"
+        warn_once("install", f"{problem}; install preheat there")
+        return True
+    return False
+
+
 def _our_compile(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def compile(*args: Any, **kwargs: Any) -> Any:
         # torch compiles small things for its own ends, torch.cond for one, and calls itself for the decorator form.
-        if _is_called_by_torch():
+        if _is_called_by_torch() or _lacks_a_dependency():
             return original(*args, **kwargs)
         from preheat.runtime import api
 
@@ -38,7 +51,7 @@ def _our_save(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def save_cache_artifacts() -> Any:
         # Inductor's standalone_compile keeps its one graph this way.
-        if _is_called_by_torch():
+        if _is_called_by_torch() or _lacks_a_dependency():
             return original()
         from preheat.runtime import torch_artifacts
 
@@ -50,7 +63,7 @@ def _our_save(original: Callable[..., Any]) -> Callable[..., Any]:
 def _our_load(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def load_cache_artifacts(serialized_artifacts: bytes) -> Any:
-        if _is_called_by_torch():
+        if _is_called_by_torch() or _lacks_a_dependency():
             return original(serialized_artifacts)
         from preheat.runtime import torch_artifacts
 
