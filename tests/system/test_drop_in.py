@@ -140,6 +140,17 @@ def test_untested_torch_is_plain_torch_compile_and_says_so_once(project):
     assert "3.0.0" in run.warnings[0] and not project.store.exists()
 
 
+def test_untested_python_is_plain_torch_compile_and_says_so_once(project):
+    project.write("""
+        from preheat.compat import version
+        version.TESTED_PYTHONS = ((3, 8), (3, 9))
+        def run(compile): return compile(lambda x: x + 1)(data(4)), compile(lambda x: x + 2)(data(4))
+    """)
+    run = project.run(strict=0)
+    assert (run.served, run.report["traced"], len(run.warnings)) == ({}, 2, 1)
+    assert "is untested (use 3.8 to 3.9)" in run.warnings[0] and not project.store.exists()
+
+
 def test_stances_apply_to_replayed_code(project):
     project.write("""
         import pytest

@@ -30,10 +30,7 @@ def _torch() -> Finding:
         return Finding("problem", "torch", f"cannot be imported: {error}")
     if version.is_tested():
         return Finding("ok", "torch", version.torch_build())
-    first, last = (".".join(map(str, version.TESTED[index])) for index in (0, -1))
-    return Finding(
-        "problem", "torch", f"{version.torch_build()} is untested, so nothing is cached; use {first} to {last}"
-    )
+    return Finding("problem", "torch", f"{version.why_untested()}, so nothing is cached")
 
 
 def _compiler() -> Finding:

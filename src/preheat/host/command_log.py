@@ -8,6 +8,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from preheat.compat import memory_file
+
 # Set by `preheat build`, to its file.
 BUILD_VARIABLE = "_PREHEAT_BUILD"
 
@@ -25,7 +27,7 @@ def created() -> Iterator[str]:
             os.chmod(folder, 0o711)
         except OSError:
             # An image may have no folder that can be written.
-            descriptor = os.memfd_create("preheat-log")
+            descriptor = memory_file.create("preheat-log")
             stack.callback(os.close, descriptor)
             file = f"/proc/{os.getpid()}/fd/{descriptor}"
         yield file

@@ -38,13 +38,12 @@ class Session:
         self._measurement.start()
 
     def __enter__(self) -> Report:
-        import torch
-
         from preheat.compat import version
+
+        if untested := version.why_untested():
+            raise ReportError(f"{untested}, so no report can be taken")
         from preheat.report import measurement
 
-        if not version.is_tested():
-            raise ReportError(f"reports need a tested version of torch, and {torch.__version__} is not one")
         active, sessions = measurement.Reporting.get().active, _OpenSessions.get().outermost_first
         if active is None:
             # Any that are left belong to the process that this one was forked from.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
@@ -96,8 +95,8 @@ def compile(model: Any = None, *, on_miss: str | None = None, passes: Passes = (
         arguments["passes"] = tuple(check_passes(passes))
     if model is None:
         return functools.partial(compile, on_miss=on_miss, **arguments)
-    if not version.is_tested() or sys.platform == "win32":
-        warn_once("version", f"torch {torch.__version__} on {sys.platform} is untested, so plain torch.compile is used")
+    if untested := version.why_untested():
+        warn_once("version", f"{untested}, so plain torch.compile is used")
         return stock_compile()(model, **for_stock_compile(arguments))
     if _is_off(arguments) or (arguments.get("mode") is not None and arguments.get("options") is not None):
         return stock_compile()(model, **for_stock_compile(arguments))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Callable
 from typing import TypeVar
+
+from preheat.compat import memory_file
 
 T = TypeVar("T")
 
@@ -19,9 +20,7 @@ def load_as_file(binary: bytes, name: str, load: Callable[[str], T]) -> T:
             return load(file.name)
     except (OSError, ImportError):
         # The temporary folder may be full, read-only or mounted noexec.
-        if not hasattr(os, "memfd_create"):
-            raise
-    descriptor = os.memfd_create("preheat-kernel")
+        descriptor = memory_file.create("preheat-kernel")
     # It stays open: the dynamic loader knows a library by its path, and a reused number would give it this one again.
     with open(descriptor, "wb", closefd=False) as memory:
         memory.write(binary)
