@@ -1,0 +1,1 @@
+"""``on_miss="background"``: worker processes compile the frames that have missed."""
