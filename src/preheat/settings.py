@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from preheat import wording
 from preheat.errors import SettingsError
 from preheat.process import State
 
@@ -34,6 +35,8 @@ def _one_of(*choices: str) -> Callable[[object], str]:
 
 
 def _path(value: object) -> Path:
+    # A .env file leaves blanks and carriage returns at the end of a value.
+    value = value.strip() if isinstance(value, str) else value
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("expected a path")
     return Path(os.path.expanduser(value))
@@ -118,6 +121,9 @@ class Settings:
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 _PATHS_OR_SECRETS = ("remote", "trusted_keys")
+_NEVER_QUOTED = (*_PATHS_OR_SECRETS, "signing_key")
+# Kubernetes sets these in every pod, for each Service whose name begins with "preheat".
+_OF_A_SERVICE = r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_\w+)?)"
 
 # Changes that one thread has made for the time of a block.
 _overrides: ContextVar[Mapping[str, Any] | None] = ContextVar("overrides", default=None)
@@ -149,9 +155,16 @@ def parse(name: str, value: object, place: str, base: Path | None = None) -> obj
     if name not in FIELDS:
         raise SettingsError(f"{place}: there is no setting {name!r}; the settings are {', '.join(FIELDS)}")
     try:
+        # `docker run --env-file` keeps quotes. They would make any path a relative one.
+        if (
+            name in ("dir", *_NEVER_QUOTED)
+            and isinstance(value, str)
+            and re.fullmatch(r"""(["']).*\1""", value.strip())
+        ):
+            raise ValueError("leave out the quotes around it")
         parsed = FIELDS[name].metadata["parse"](value)
     except ValueError as error:
-        shown = "this" if name in _PATHS_OR_SECRETS else repr(value)
+        shown = "this" if name in _NEVER_QUOTED else repr(value)
         raise SettingsError(f"{place}: {name} cannot be {shown}: {error}") from None
     if name in _PATHS_OR_SECRETS:
         base = base or Path()
@@ -196,6 +209,21 @@ def _from_project() -> dict[str, object]:
 def _from_environment() -> dict[str, object]:
     texts = {name: os.environ.get(variable(name), "") for name in FIELDS}
     return {name: parse(name, text, variable(name)) for name, text in texts.items() if text.strip()}
+
+
+def stray_variables() -> list[str]:
+    """Returns a message for each variable that looks like one of ours and names no setting. It shows no value."""
+    known = [variable(name) for name in FIELDS]
+    ours = (name for name in os.environ if name.upper().startswith("PREHEAT_") and name not in known)
+    messages = []
+    for name in sorted(name for name in ours if not re.fullmatch(_OF_A_SERVICE, name)):
+        import difflib
+
+        stem = name.lower().removeprefix("preheat_")
+        near = difflib.get_close_matches(stem, FIELDS, 1, 0.75) or [it for it in FIELDS if it in stem.split("_")]
+        hint = f"did you mean {variable(near[0])}?" if near else "`preheat run --help` lists the settings"
+        messages.append(f"{wording.printable(name)} is set, but is no setting; {hint}")
+    return messages
 
 
 def layers() -> dict[str, Mapping[str, object]]:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 import preheat
-from preheat import settings
-from preheat.cli import build, bundle, doctor, history, profile, remote, report, run, store
+from preheat import notices, settings
+from preheat.cli import build, bundle, common, doctor, history, profile, remote, report, run, store
 from preheat.errors import PreheatError, SettingsError
 
 
@@ -32,6 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.flags = {name: settings.parse(name, value, f"--{name.replace('_', '-')}") for name, value in flags.items()}
         settings.configure(**args.flags)
+        # doctor lists them itself, and a program warns when it opens the store.
+        if args.command not in (doctor.doctor, run.run, build.build, report.report):
+            notices.is_first("variables")  # So that opening the store does not say it again.
+            for problem in settings.stray_variables():
+                print(f"preheat: {problem}", file=sys.stderr)
         status = int(args.command(args) or 0)
         sys.stdout.flush()
         return status
@@ -41,5 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (PreheatError, OSError) as error:
         print(f"preheat: {error}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
+    except MemoryError:
+        print(f"preheat: {common.out_of_memory_text()}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -82,6 +84,40 @@ def age_text(moment: float) -> str:
         if seconds >= length:
             return f"{seconds // length:.0f} {unit} ago"
     return "just now"
+
+
+def out_of_memory_text() -> str:
+    import resource
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    limit = min((it for it in limits if it != resource.RLIM_INFINITY), default=None)
+    room = "this machine has" if limit is None else f"this process's limit of {size_text(limit)}"
+    return f"out of memory: a file or a stored object needs more than {room}"
+
+
+def absent_store_text() -> str:
+    """Says that the settings name no store, and what may have been meant. Empty if they name one."""
+    from preheat.host import stores
+    from preheat.store.directory import LAYOUT
+
+    folder = stores.folder()
+    if os.path.isdir(folder / LAYOUT):
+        return ""
+    sources = [source for source, layer in settings.layers().items() if "dir" in layer]
+    origin = "the default; --dir or PREHEAT_DIR names another"
+    if sources:
+        origin = "set by " + {"environment": "PREHEAT_DIR", "flag or code": "--dir"}.get(sources[-1], sources[-1])
+    if os.path.isfile(folder):
+        origin = "it is a file; `preheat import` reads a bundle"
+    elif folder.name == LAYOUT and os.path.isdir(folder):
+        origin = f"did you mean {folder.parent}?"
+    return wording.printable(f"there is no store at {folder} ({origin})", keep="")
+
+
+def note_absent_store() -> None:
+    """Says on standard error that there is no store, for a command whose output would not show it."""
+    if absent := absent_store_text():
+        print(f"preheat: {absent}", file=sys.stderr)
 
 
 def unconfirmed_text(count: int) -> str:

@@ -69,10 +69,20 @@ def _store(has_torch: bool) -> Iterator[Finding]:
     except (OSError, StoreError) as error:
         yield Finding("problem", "store", str(error))
         return
-    if directory.is_writable(folder) and not settings.current().readonly:
+    wanted = settings.current()
+    is_writable = directory.is_writable(folder) and not wanted.readonly
+    if absent := common.absent_store_text():
+        if not is_writable:
+            yield Finding("note" if wanted.remote else "problem", "store", f"{absent}, and none can be made there")
+        elif wanted.on_miss in ("eager", "error") and not wanted.remote:
+            yield Finding("problem", "store", f"{absent}, and on_miss = {wanted.on_miss} compiles nothing")
+        else:
+            yield Finding("note", "store", f"{absent}; the first run makes it")
+        return
+    if is_writable:
         yield Finding("ok", "store", str(folder))
     else:
-        yield Finding("note" if folder.exists() else "problem", "store", f"{folder} is read-only: nothing new is kept")
+        yield Finding("note", "store", f"{folder} is read-only: nothing new is kept")
     if has_torch:
         from preheat.replay.devices.machine import shortfalls
 
@@ -133,10 +143,12 @@ def _keys() -> Iterator[Finding]:
 
 
 def _shown(name: str, value: object) -> str:
-    from preheat.store import address
+    from preheat.store import address, signing
 
+    if name in ("signing_key", "trusted_keys"):
+        return ",".join(map(signing.shown, value if isinstance(value, tuple) else [str(value)]))
     text = settings.as_text(value)
-    return address.shown(text) if name == "remote" else "(a private key)" if "PRIVATE KEY" in text else text
+    return address.shown(text) if name == "remote" else text
 
 
 def doctor(args: argparse.Namespace) -> int:
@@ -157,9 +169,7 @@ def doctor(args: argparse.Namespace) -> int:
         Finding("ok", "setting", f"{name} = {_shown(name, value)} ({source})")
         for name, (value, source) in chosen.items()
     ]
-    known = set(map(settings.variable, settings.FIELDS))
-    strays = [name for name in os.environ if name.startswith("PREHEAT_") and name not in known]
-    findings += [Finding("note", "setting", f"{name} is set, but is no setting") for name in strays]
+    findings += [Finding("note", "setting", problem) for problem in settings.stray_variables()]
     if args.json:
         common.print_json([finding._asdict() for finding in findings])
     else:
@@ -168,5 +178,6 @@ def doctor(args: argparse.Namespace) -> int:
 
 
 def add_commands(commands: Any) -> None:
-    flags = (*common.STORE_SETTINGS, "remote", "timeout", "trusted_keys", "signing_key")
+    remote = ("remote", "remote_readonly", "timeout")
+    flags = (*common.STORE_SETTINGS, *remote, "readonly", "on_miss", "trusted_keys", "signing_key")
     common.add_json_flag(common.add_command(commands, "doctor", doctor, flags))

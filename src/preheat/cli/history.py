@@ -50,6 +50,7 @@ def stats(args: argparse.Namespace) -> None:
     by_rank = {rank: _counted([event for event in events if event.rank == rank]) for rank in ranks}
     size = sum(item.size for item in store.scan())
     since = events[0].time if events else None
+    common.note_absent_store()
     if args.json:
         each_rank = {rank: _plain(counted) for rank, counted in by_rank.items()}
         common.print_json(_plain(total) | {"store_bytes": size, "since": since, "ranks": each_rank})
@@ -92,6 +93,7 @@ def why(args: argparse.Namespace) -> None:
     events = _chosen(journal.read(stores.local().root), args)
     misses = [event for event in events if event.reason or event.confirmed]
     shown = misses[-args.last :]
+    common.note_absent_store()
     if args.json:
         common.print_json([msgspec.structs.asdict(event) for event in shown])
         return

@@ -132,6 +132,7 @@ def gc(args: argparse.Namespace) -> None:
     store = stores.local()
     if store.folder.is_file():
         raise StoreError(f"{store.folder} is not a folder")
+    common.note_absent_store()
     if not args.dry_run:
         _require_writable(store.root)
     result = collect(store, settings.current().max_size, args.max_age, args.dry_run)

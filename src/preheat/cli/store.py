@@ -57,7 +57,10 @@ def ls(args: argparse.Namespace) -> None:
         if entry.program or args.all
     ]
     if args.json:
+        common.note_absent_store()
         common.print_json(listed)
+    elif absent := common.absent_store_text():
+        print(f"There are no entries: {absent}.")
     elif not listed:
         print(f"The store at {stores.folder()} has no entries.")
     else:
@@ -91,6 +94,7 @@ def verify(args: argparse.Namespace) -> int:
     from preheat.store.verify import verify as find_damage
 
     store = stores.local()
+    common.note_absent_store()
     findings = find_damage(store)
     keep = settings.current().readonly or not directory.is_writable(store.root)
     for key, damage in findings.damaged.items():

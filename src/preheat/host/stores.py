@@ -97,6 +97,8 @@ def current() -> Cache | None:
 
 
 def _open(wanted: Settings) -> Cache | None:
+    if strays := settings.stray_variables():
+        warn_once("variables", "\n  ".join(strays))
     remote, replacement = _open_remote(wanted), Stores.get().replacement
     store: Store
     try:

@@ -20,6 +20,7 @@ from preheat.report.data import Histograms, ReportData
 from preheat.report.errors import ReportError
 
 VERSION = 1
+MAX_BYTES = 256 * 10**6
 
 
 class Report(ReportData, kw_only=True):
@@ -86,7 +87,10 @@ def write(path: Path, content: str) -> None:
 def load(path: str | os.PathLike[str]) -> Report:
     """Reads a report that was saved as JSON."""
     try:
-        data = json.loads(Path(path).read_bytes())
+        with open(path, "rb") as file:
+            if len(text := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ReportError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB for a report")
+        data = json.loads(text)
         if not (isinstance(data, dict) and isinstance(data.get("version"), int) and "uncaptured" in data):
             raise ValueError("it lacks a version or the list `uncaptured`")
         if data["version"] > VERSION:

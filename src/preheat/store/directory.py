@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from preheat import atomic
 from preheat.errors import StoreError
@@ -142,6 +143,14 @@ class DirectoryStore:
         self._check_trust()
         try:
             return file.read_bytes() if self._has_passed else None
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def stream(self, key: str) -> BinaryIO | None:
+        """Opens an object to be read piece by piece. Returns None if there is none."""
+        self._check_trust()
+        try:
+            return (self.root / checked(key)).open("rb") if self._has_passed else None
         except (FileNotFoundError, NotADirectoryError):
             return None
 

@@ -5,8 +5,9 @@ A blob is one Zstandard frame, stored under ``blobs/<first two digits>/<SHA-256 
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import zstandard
 
@@ -19,6 +20,8 @@ from preheat.store.signing import SIGNATURES
 
 BLOBS = "blobs"
 MAX_BLOB_BYTES = 2**31
+# Zstandard unpacks this to 32 MiB at most.
+_PIECE_BYTES = 1024
 
 
 def blob_key(digest: str) -> str:
@@ -52,6 +55,25 @@ def open_blob(stored: bytes, digest: str) -> bytes:
     if of_content(data) != digest:
         raise Damaged(f"blob {digest[:12]} does not match its digest")
     return data
+
+
+def check_blob(stream: BinaryIO, digest: str) -> None:
+    """Raises where ``open_blob`` would, and holds neither the blob nor its content in memory."""
+    found, unpacker = hashlib.sha256(), zstandard.ZstdDecompressor().decompressobj()
+    try:
+        piece = stream.read(_PIECE_BYTES)
+        if not 0 <= (left := zstandard.frame_content_size(piece)) <= MAX_BLOB_BYTES:
+            raise Damaged(f"blob {digest[:12]} claims an impossible size")
+        while piece and not unpacker.eof and left >= 0:
+            found.update(content := unpacker.decompress(piece))
+            piece, left = stream.read(_PIECE_BYTES), left - len(content)
+        is_one_frame = unpacker.eof and not (left or piece or unpacker.unused_data)
+    except zstandard.ZstdError:
+        is_one_frame = False
+    if not is_one_frame:
+        raise Damaged(f"blob {digest[:12]} does not decompress")
+    if found.hexdigest() != digest:
+        raise Damaged(f"blob {digest[:12]} does not match its digest")
 
 
 def open_record(stored: bytes, key: str, kind: type[R]) -> R:

@@ -13,7 +13,6 @@ import base64
 import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from preheat.entry.digest import of_content
@@ -40,6 +39,21 @@ def _ed25519() -> Any:
 def _read(path: str | os.PathLike[str]) -> bytes:
     with open(os.path.expanduser(path), "rb") as file:
         return file.read(_MAX_KEY_FILE_BYTES)
+
+
+def _may_be_a_key(text: str) -> bool:
+    """Returns whether a text that names no file may hold a key: in PEM, Base64 or hexadecimal."""
+    if PUBLIC_KEY.fullmatch(text) or os.path.exists(text):
+        return False
+    runs = re.findall(r"[A-Za-z0-9+/=_-]{40,}", text)
+    # A long path is such a run too, but has few capitals.
+    has_base64 = any(sum(map(str.isupper, run)) >= 5 for run in runs)
+    return has_base64 or re.search(r"PRIVATE KEY|[0-9a-fA-F]{64}", text) is not None
+
+
+def shown(given: str | os.PathLike[str]) -> str:
+    """Returns the name of a key's file for a message. A key that was given in its place is left out."""
+    return "(not shown: it may be a private key)" if _may_be_a_key(os.fspath(given)) else os.fspath(given)
 
 
 def _key_id(public_key: str) -> str:
@@ -90,8 +104,10 @@ class Signer:
         from cryptography.exceptions import UnsupportedAlgorithm
         from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-        if "PRIVATE KEY" in os.fspath(path):
-            raise SigningError("the signing key must be given as the name of a file, not as its content")
+        if _may_be_a_key(os.path.expanduser(path)):
+            raise SigningError(
+                "the signing key must be given as the name of a file, not as its content; no file has that name"
+            )
         try:
             key = load_pem_private_key(_read(path), password=None)
         except OSError as error:
@@ -129,7 +145,7 @@ def _public_keys(given: str | os.PathLike[str]) -> list[str]:
         try:
             content = _read(text).decode("utf-8-sig", "replace")
         except OSError as error:
-            raise SigningError(f"cannot read the trusted key {Path(text)}: {error.strerror}") from None
+            raise SigningError(f"cannot read the trusted key {shown(text)}: {error.strerror}") from None
         lines, source = [line.partition("#")[0].strip() for line in content.splitlines()], text
     keys = list(filter(None, lines))
     if any("PRIVATE KEY" in line for line in keys):

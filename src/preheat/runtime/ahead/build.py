@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 from preheat import wording
@@ -14,6 +16,21 @@ from preheat.runtime.ahead.rehearsal import ExampleCall
 from preheat.runtime.ahead.results import Prepared
 from preheat.runtime.ahead.warm_up import WarmUp
 from preheat.runtime.observe.rehearsers import Rehearsers
+
+
+def _lines(title: str, total: int) -> Callable[[Prepared], None]:
+    """Prints a heading, and returns a function that prints a line for a variant that is done."""
+    started, numbers = time.monotonic(), itertools.count(1)
+
+    def say(text: str) -> None:
+        print(wording.printable(f"{title}: {text}", keep=""), file=sys.stderr, flush=True)
+
+    def advance(done: Prepared) -> None:
+        inputs = f"{'static ' * done.static}{done.inputs}"
+        say(f"{next(numbers)} of {total} after {time.monotonic() - started:.0f} s: {inputs}: {done.outcome}")
+
+    say(wording.counted(total, "variant"))
+    return advance
 
 
 class BuildAhead(WarmUp):
@@ -27,6 +44,15 @@ class BuildAhead(WarmUp):
 
     @contextlib.contextmanager
     def progress(self, name: str, total: int) -> Iterator[Callable[[Prepared], None]]:
+        """Yields a function that shows progress: a bar on a terminal, and in a log a line for each variant."""
+        title = f"Building {wording.short_name(name)}"
+        # The ranks of a job share one terminal or log.
+        if ranks.rank() or not total:
+            yield lambda done: None
+            return
+        if not sys.stderr.isatty():
+            yield _lines(title, total)
+            return
         from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -36,11 +62,8 @@ class BuildAhead(WarmUp):
             MofNCompleteColumn(),
             TimeElapsedColumn(),
         )
-        # The ranks of a job share one terminal.
-        quiet = bool(ranks.rank())
-        console = Console(file=sys.stderr)
-        with Progress(*columns, console=console, disable=quiet, redirect_stdout=False, redirect_stderr=False) as bar:
-            task = bar.add_task(f"Building {wording.short_name(name)}", total=total)
+        with Progress(*columns, console=Console(file=sys.stderr), redirect_stdout=False, redirect_stderr=False) as bar:
+            task = bar.add_task(title, total=total)
             yield lambda done: bar.advance(task)
 
     def _prepare(self, call: ExampleCall) -> None:
