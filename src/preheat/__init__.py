@@ -37,6 +37,7 @@ _HOMES = {
     "preheat.runtime.install": ("install", "load_ipython_extension"),
     "preheat.bundle": (),
     "preheat.fx": (),
+    "preheat.metrics": (),
     "preheat.profile": (),
     "preheat.report": (),
     "preheat.store": (),

@@ -90,6 +90,7 @@ def _setting(default: Any, parse: Callable[[object], object], about: str) -> Any
 class Settings:
     dir: Path | None = _setting(None, _path, "folder of the local store")
     remote: str | None = _setting(None, _text, "a shared store: a folder, or a redis, rediss, s3, gs or az URL")
+    journal: str | None = _setting(None, _text, "a shared store that gets each process's counters and misses")
     on_miss: str = _setting(
         "compile", _one_of("compile", "background", "eager", "error"), "compile, background, eager or error"
     )
@@ -120,7 +121,7 @@ class Settings:
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
-_PATHS_OR_SECRETS = ("remote", "trusted_keys")
+_PATHS_OR_SECRETS = ("remote", "journal", "trusted_keys")
 _NEVER_QUOTED = (*_PATHS_OR_SECRETS, "signing_key")
 # Kubernetes sets these in every pod, for each Service whose name begins with "preheat".
 _OF_A_SERVICE = r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_\w+)?)"

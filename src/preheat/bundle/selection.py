@@ -10,7 +10,7 @@ from preheat.entry.records import Graph, Kernel, Quarantine, Tuning
 from preheat.errors import Damaged, NewerFormat
 from preheat.store.base import Store, is_key, store_kind
 from preheat.store.cache import Cache
-from preheat.store.objects import is_record
+from preheat.store.objects import is_portable
 
 
 class Selection:
@@ -32,7 +32,7 @@ class Selection:
 
     def add_everything(self) -> None:
         keys = (item.key for item in self.store.scan())
-        self.records.update(self._read(filter(is_record, keys)))
+        self.records.update(self._read(filter(is_portable, keys)))
 
     def add(self, keys: Iterable[str]) -> None:
         """Adds records, and the graphs, kernels and tuning that belong to them, which a direct hit does not touch."""

@@ -42,6 +42,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def time_span(text: str) -> float:
+    try:
+        return settings.parse_seconds(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a time such as 12h or 30d, got {text!r}") from None
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 

@@ -148,7 +148,7 @@ def _shown(name: str, value: object) -> str:
     if name in ("signing_key", "trusted_keys"):
         return ",".join(map(signing.shown, value if isinstance(value, tuple) else [str(value)]))
     text = settings.as_text(value)
-    return address.shown(text) if name == "remote" else text
+    return address.shown(text) if name in ("remote", "journal") else text
 
 
 def doctor(args: argparse.Namespace) -> int:

@@ -44,6 +44,14 @@ def open_remote(patient: bool = True) -> tuple[Store, str]:
     return Bounded(store, f"the remote store {name}", timeout), name
 
 
+def require_existing(name: str, purpose: str) -> None:
+    """Raises if the remote store is a folder that is not there, which would read as an empty store."""
+    from preheat.store import address
+
+    if (folder := address.folder_of(settings.current().remote or "")) is not None and not os.path.isdir(folder):
+        raise StoreError(f"there is no store at {name} to {purpose}")
+
+
 @contextlib.contextmanager
 def _progress(title: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that shows progress: a bar on a terminal, and in a log a line for each tenth of a long job."""
@@ -109,13 +117,12 @@ def push(args: argparse.Namespace) -> int:
 def pull(args: argparse.Namespace) -> int:
     """Copy the remote store to the local one"""
     from preheat.host import stores
-    from preheat.store import Verifier, address, copy
+    from preheat.store import Verifier, copy
 
     wanted, local = settings.current(), stores.local()
     verifier = Verifier.of(wanted.trusted_keys)
     remote, name = open_remote()
-    if (folder := address.folder_of(wanted.remote or "")) is not None and not os.path.isdir(folder):
-        raise StoreError(f"there is no store at {name} to pull")
+    require_existing(name, "pull")
     _require_writable(local.root)
     with _progress("Pulling") as progress:
         result = copy(remote, local, verifier=verifier, progress=progress)
@@ -163,18 +170,12 @@ def keygen(args: argparse.Namespace) -> None:
     print(f"  PREHEAT_TRUSTED_KEYS={signer.public_key}")
 
 
-def _age(text: str) -> float:
-    try:
-        return settings.parse_seconds(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected a time such as 12h or 30d, got {text!r}") from None
-
-
 def add_commands(commands: Any) -> None:
     common.add_json_flag(common.add_command(commands, "push", push, (*_REMOTE_SETTINGS, "signing_key")))
     common.add_json_flag(common.add_command(commands, "pull", pull, (*_REMOTE_SETTINGS, "trusted_keys")))
     parser = common.add_command(commands, "gc", gc, (*common.STORE_SETTINGS, "max_size"))
-    parser.add_argument("--max-age", type=_age, metavar="TIME", help="also evict what was not used for this long: 30d")
+    about = "also evict what was not used for this long: 30d"
+    parser.add_argument("--max-age", type=common.time_span, metavar="TIME", help=about)
     parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be removed")
     common.add_json_flag(parser)
     parser = common.add_command(commands, "keygen", keygen, ())

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from preheat import notices
+from preheat import notices, settings
 from preheat.counters import Counters
 from preheat.host import jobs, ranks, stores
 from preheat.process import SharedState
@@ -43,4 +43,8 @@ def report(event: journal.Event) -> None:
         listener(event)
     Counters.get().add(event.outcome, event.reason, event.saved, event.kernels_built, event.confirmed)
     stores.write_event(event)
+    if settings.current().journal and not stores.is_replaced():
+        from preheat.host import fleet
+
+        fleet.Sender.get().note(event)
     notices.tell(journal.describe(event))

@@ -17,7 +17,7 @@ from preheat.settings import Settings
 from preheat.store import journal
 from preheat.store.base import Store
 from preheat.store.cache import Cache
-from preheat.store.directory import DirectoryStore, default_folder, is_writable
+from preheat.store.directory import LAYOUT, DirectoryStore, default_folder, is_writable
 from preheat.store.leases.lease import EXPIRY_SECONDS, Lease, ThreadLocks
 from preheat.store.memory import MemoryStore
 from preheat.store.signing import Signer, Verifier
@@ -74,6 +74,10 @@ def replace_tiers(local: Store, remote: Store | None) -> None:
     """Puts these stores in place of the real ones. Nothing is journalled, and leases stay within this process."""
     state = Stores.get()
     state.opened, state.replacement = None, _Replacement(local, remote, ThreadLocks())
+
+
+def is_replaced() -> bool:
+    return Stores.get().replacement is not None
 
 
 def folder() -> Path:
@@ -195,18 +199,22 @@ def report_fault(error: Exception) -> None:
 
 def _writable_folder() -> DirectoryStore | None:
     cache = current()
-    is_real = Stores.get().replacement is None
-    if is_real and cache is not None and not cache.readonly and isinstance(cache.local, DirectoryStore):
+    if not is_replaced() and cache is not None and not cache.readonly and isinstance(cache.local, DirectoryStore):
         return cache.local
     return None
 
 
 def write_event(event: journal.Event) -> None:
-    if (store := _writable_folder()) is not None:
-        # The journal is a convenience. Whatever keeps us from writing it is reported when an entry is written.
-        with contextlib.suppress(OSError, StoreError):
+    store = _writable_folder()
+    # The journal is a convenience. Whatever keeps us from writing it is reported when an entry is written.
+    with contextlib.suppress(OSError, StoreError):
+        if store is not None:
             store.create()
             journal.append(store.root, event)
+            return
+    with contextlib.suppress(OSError):
+        if not is_replaced():
+            journal.append(journal.aside(folder() / LAYOUT, create=True), event)
 
 
 def _trim() -> None:

@@ -1,18 +1,22 @@
 """The journal behind ``preheat stats`` and ``preheat why``.
 
 One JSON object a line, each with a format version, appended as it happens, so that a killed process loses nothing.
-When the file is full it becomes ``journal.1.jsonl``, in place of the one before.
+When the file is full it becomes ``journal.1.jsonl``, in place of the one before. The journal of a store that cannot
+be written is kept *aside*, in the temporary folder.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import stat
+import tempfile
 from pathlib import Path
 
 import msgspec
 
 from preheat.counters import Outcome, Reason
+from preheat.entry.digest import of_inputs
 
 VERSION = 1
 MAX_BYTES = 4 * 2**20
@@ -61,9 +65,34 @@ def read(root: Path) -> list[Event]:
     return [event for event in events if event.version <= VERSION]
 
 
+def aside(root: Path, create: bool = False) -> Path:
+    """Returns the folder for the journal of a store that cannot be written. Raises ``OSError`` if there is none."""
+    top = Path(tempfile.gettempdir(), f"preheat-{os.geteuid()}-journals")
+    if create:
+        top.mkdir(mode=0o700, exist_ok=True)
+    # Anyone may have made a link or a folder of this name.
+    if (info := top.lstat()).st_uid != os.geteuid() or not stat.S_ISDIR(info.st_mode):
+        raise PermissionError(f"{top} is not a folder of this user's")
+    folder = top / of_inputs(os.fsencode(os.path.realpath(root)))
+    if create:
+        folder.mkdir(exist_ok=True)
+    return folder
+
+
+def read_aside(root: Path) -> list[Event]:
+    try:
+        return read(aside(root))
+    except OSError:
+        return []
+
+
 def clear(root: Path) -> None:
-    for name in FILES:
-        (root / name).unlink(missing_ok=True)
+    folders = [root]
+    with contextlib.suppress(OSError):
+        folders.insert(0, aside(root))
+    # On a read-only file system, even removing a file that is not there is an error.
+    for file in filter(os.path.lexists, (folder / name for folder in folders for name in FILES)):
+        file.unlink(missing_ok=True)
 
 
 _WHAT_HAPPENED: dict[str | None, str] = {

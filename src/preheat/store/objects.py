@@ -19,6 +19,7 @@ from preheat.store.base import Store, store_kind, touch
 from preheat.store.signing import SIGNATURES
 
 BLOBS = "blobs"
+JOURNALS = "journals"
 MAX_BLOB_BYTES = 2**31
 # Zstandard unpacks this to 32 MiB at most.
 _PIECE_BYTES = 1024
@@ -39,6 +40,11 @@ def digest_in(key: str) -> ContentDigest:
 
 def is_record(key: str) -> bool:
     return store_kind(key) not in (BLOBS, SIGNATURES)
+
+
+def is_portable(key: str) -> bool:
+    """Returns whether the key is of a record that goes into copies and bundles. A fleet's journal stays put."""
+    return is_record(key) and store_kind(key) != JOURNALS
 
 
 def pack_blob(data: bytes) -> bytes:

@@ -68,7 +68,7 @@ class Remote:
         self.readonly = readonly
         self.contacted = False
         self.lies = 0
-        self.reading, self.writing, self.leasing = Rest(clock), Rest(clock), Rest(clock)
+        self.reading, self.writing, self.leasing, self.removing = (Rest(clock) for _ in range(4))
         self.uploads = Uploads(self)
         self._connect = connect
         self._store: Store | None = None
@@ -90,7 +90,7 @@ class Remote:
         return self._store
 
     def _failed(self, fault: RemoteFault, rest: Rest | None) -> RemoteFault:
-        everything = (self.reading, self.writing, self.leasing)
+        everything = (self.reading, self.writing, self.leasing, self.removing)
         for each in everything if rest is None or fault.cause in _OUTAGES else (rest,):
             each.begin(fault)
         self.report(fault)

@@ -15,7 +15,7 @@ from preheat.errors import Damaged, NewerFormat, RemoteFault
 from preheat.store import deadline
 from preheat.store.base import Item, Store, touch
 from preheat.store.directory import DirectoryStore
-from preheat.store.objects import blob_key, digest_in, is_record, open_record, whole_blob
+from preheat.store.objects import blob_key, digest_in, is_portable, open_record, whole_blob
 from preheat.store.remote import as_fault
 from preheat.store.signing import SIGNATURES, Signer, Verifier, is_signature, needs_signature, signature_group
 from preheat.store.uploads import SLOWEST_BYTES_PER_SECOND
@@ -86,7 +86,7 @@ class _Transfer:
         keys = [item.key for item in source.scan()]
         # Marks of quarantine go first: a copy that is cut short must not deliver a wrong program without its mark.
         marks = [key for key in keys if key.startswith(f"{Quarantine.kind}/")]
-        self.stages = [marks, sorted(set(filter(is_record, keys)).difference(marks))]
+        self.stages = [marks, sorted(set(filter(is_portable, keys)).difference(marks))]
         for key in keys:
             if key.startswith(f"{SIGNATURES}/"):
                 self._signatures[key.rpartition("/")[0]].append(key)
