@@ -103,7 +103,13 @@ def _seen(stored: _Input) -> Seen:
 
 
 def _stored_value(value: Value) -> Any:
-    return value if not isinstance(value, Shape) else _Strided(*value) if value.strides else value.sizes
+    return (
+        value
+        if not isinstance(value, Shape)
+        else _Strided(value.sizes, value.strides)
+        if value.strides
+        else value.sizes
+    )
 
 
 def _signature(row: _StoredRow) -> Signature:

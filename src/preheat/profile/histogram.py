@@ -1,18 +1,24 @@
-"""A bounded histogram of whole call signatures, so that ranges, frequencies and sizes that move together are known."""
+"""A histogram of whole call signatures, so that ranges, frequencies and sizes that move together are known."""
 
 from __future__ import annotations
 
 import collections
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
+
+from msgspec import Struct
 
 from preheat.profile.lattice import Seen
+from preheat.profile.pacing import paced
 
-MAX_ROWS = 256
+# No tensor with more dimensions is recorded, and a file may hold none.
+MAX_RANK = 100
 
 
-class Shape(NamedTuple):
+# Shapes and counts are hidden from the garbage collector. Enough tracked objects would bring on a full collection,
+# which stops every thread for tens of milliseconds once torch is imported.
+class Shape(Struct, frozen=True, gc=False):
     sizes: tuple[int, ...]
     strides: tuple[int, ...] = ()  # Empty if contiguous.
 
@@ -24,7 +30,7 @@ Signature = tuple[tuple[str, Value], ...]
 Axis = tuple[str, int | None]
 
 
-class Count(NamedTuple):
+class Count(Struct, frozen=True, gc=False):
     exact: int = 0
     # Calls of similar signatures that were folded into this row.
     nearby: int = 0
@@ -38,7 +44,7 @@ Histogram = Mapping[Signature, Count]
 
 
 def seen_of(value: Value) -> Seen:
-    return Seen.tensor(*value) if isinstance(value, Shape) else Seen.number(value)
+    return Seen.tensor(value.sizes, value.strides) if isinstance(value, Shape) else Seen.number(value)
 
 
 def numbers(signature: Signature) -> dict[Axis, float]:
@@ -62,13 +68,25 @@ def work(signature: Signature) -> int:
     return 1 + sum(math.prod(value.sizes) for _, value in signature if isinstance(value, Shape))
 
 
+def summed(rows: Iterable[tuple[Signature, Count]]) -> dict[Signature, Count]:
+    """Returns a histogram of rows among which a signature may repeat."""
+    # A tuple is hashed anew at each lookup, so there is only one for each row.
+    places: dict[Signature, int] = {}
+    exact: list[int] = []
+    nearby: list[int] = []
+    for signature, count in rows:
+        place = places.setdefault(signature, len(exact))
+        if place == len(exact):
+            exact.append(count.exact)
+            nearby.append(count.nearby)
+        else:
+            exact[place] += count.exact
+            nearby[place] += count.nearby
+    return dict(paced(zip(places, map(Count, exact, nearby), strict=True)))
+
+
 def added(histograms: Iterable[Histogram]) -> dict[Signature, Count]:
-    total: dict[Signature, Count] = {}
-    for histogram in histograms:
-        for signature, count in histogram.items():
-            known = total.get(signature)
-            total[signature] = Count(known.exact + count.exact, known.nearby + count.nearby) if known else count
-    return total
+    return summed(paced(itertools.chain.from_iterable(it.items() for it in histograms)))
 
 
 def marginals(histogram: Histogram) -> dict[Axis, collections.Counter[float]]:
@@ -94,44 +112,11 @@ def extremes(signatures: Iterable[Signature]) -> list[Signature]:
     return list(dict.fromkeys(it[axis][1] for axis in least if least[axis] != most[axis] for it in (least, most)))
 
 
-def _coarse(signature: Signature, scale: Callable[[int], int]) -> Hashable:
-    return tuple(
-        (name, bool(it.strides), *map(scale, it.sizes))
-        if isinstance(it, Shape)
-        else (name, scale(abs(it)) if isinstance(it, int) else None)
-        for name, it in signature
-    )
-
-
 def bucket(signature: Signature) -> Hashable:
     """Returns a key that is equal for signatures whose sizes lie between the same powers of two."""
-    return _coarse(signature, int.bit_length)
-
-
-def _zero_one_many(signature: Signature) -> Hashable:
-    return _coarse(signature, lambda number: min(number, 2))
-
-
-def bounded(histogram: Histogram, limit: int = MAX_ROWS) -> tuple[Histogram, int]:
-    """Returns at most ``limit`` rows, and the number of calls that found no place in them.
-
-    The most frequent and the extreme signatures stay as they are. Each other one is added to the most frequent row with
-    similar sizes.
-    """
-    if len(histogram) <= limit:
-        return histogram, 0
-    ranked = sorted(histogram, key=histogram.__getitem__, reverse=True)
-    kept = {it: histogram[it] for it in [*extremes(ranked)[: limit // 8], *ranked[: limit // 4]]}
-    rest = {it: histogram[it] for it in ranked if it not in kept}
-    for likeness in (bucket, _zero_one_many):
-        if len(kept) + len(rest) > limit:
-            groups: dict[Hashable, list[Signature]] = collections.defaultdict(list)
-            for signature in rest:
-                groups[likeness(signature)].append(signature)
-            rest = {
-                first: Count(rest[first].exact, rest[first].nearby + sum(rest[it].calls for it in others))
-                for first, *others in groups.values()
-            }
-    heaviest = sorted(rest, key=lambda it: -rest[it].calls)
-    room = limit - len(kept)
-    return kept | {it: rest[it] for it in heaviest[:room]}, sum(rest[it].calls for it in heaviest[room:])
+    return tuple(
+        (name, bool(it.strides), *map(int.bit_length, it.sizes))
+        if isinstance(it, Shape)
+        else (name, it.bit_length() if isinstance(it, int) else None)
+        for name, it in signature
+    )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -15,22 +15,24 @@ from preheat.errors import PreheatWarning, StoreError
 from preheat.host import jobs, ranks, stores
 from preheat.notices import logger
 from preheat.process import State
-from preheat.profile import histogram
+from preheat.profile import histogram, shutdown
 from preheat.profile.counts import FrameCounts
 from preheat.profile.model import FrameId, Profile, merge
+from preheat.profile.pacing import Pace, paced
 from preheat.store.cache import Cache
 
 if TYPE_CHECKING:
     from preheat.profile.storage import ProfileStore
 
 MAX_FRAMES = 1024
-# Servers often end on a signal that skips exit hooks. The pause between saves doubles from the first to the longest.
+# A process may be killed, and skip its exit hooks. The pause between saves doubles from the first to the longest.
 _FIRST_PAUSE = 2.0
 _LONGEST_PAUSE = 30.0
 # A shorter run whose hits were all local leaves the network alone.
 _SECONDS_BEFORE_SHARING = 60.0
-# Misses come in bursts, and one save serves a whole burst.
-_SOON = 0.25
+# Misses come in bursts, and one save serves a whole burst. While they go on, the wait doubles up to the longest.
+_FIRST_WAIT = 0.25
+_LONGEST_WAIT = 4.0
 
 
 class _Written(NamedTuple):
@@ -49,6 +51,7 @@ class LiveProfile(State):
         self.loaded: tuple[object, Profile] | None = None
         # What all ranks have agreed on.
         self.agreed: Profile | None = None
+        self._follows_server = False
         self._start_run()
 
     def _start_run(self) -> None:
@@ -58,7 +61,9 @@ class LiveProfile(State):
         self._saving = threading.RLock()
         self._pause = _FIRST_PAUSE
         self._timer: threading.Timer | None = None
+        self._pace = Pace()
         self._is_asked = False
+        self._wait, self._last_asked = _FIRST_WAIT, float("-inf")
         self._written: dict[tuple[str, str], _Written] = {}
 
     def after_fork(self) -> None:
@@ -74,51 +79,62 @@ class LiveProfile(State):
         return self.counts.setdefault(identity, FrameCounts(identity))
 
     def recorded(self) -> Profile:
-        snapshots = {identity: it.snapshot(self.run, ranks.rank()) for identity, it in self.counts.copy().items()}
-        return Profile({identity: frame for identity, frame in snapshots.items() if frame.runs})
+        with self._pace.hurried():
+            frames = {name: it.snapshot(self.run, ranks.rank()) for name, it in paced(self.counts.copy().items())}
+        return Profile({identity: frame for identity, frame in frames.items() if frame.runs})
 
     def note_change(self) -> None:
         """Has the profile saved in a while, on another thread."""
+        if not self._follows_server and shutdown.MODULE in sys.modules:
+            self._follows_server = shutdown.follow(_save_and_upload)
         if self.is_saved:
             self.is_saved = False
-            timer = self._timer = threading.Timer(self._pause, self._save_in_background)
+            self._timer = self._save_after(self._pause, share=False)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-            timer.daemon, timer.name = True, "preheat-profile"
-            try:
-                timer.start()
-            except RuntimeError:
-                logger.info("no thread could be started, so the profile is saved only by flush() and at exit")
 
     def save_soon(self) -> None:
         if not self._is_asked:
-            self._is_asked = True
-            timer = threading.Timer(_SOON, self._save_in_background, [True])
-            timer.daemon, timer.name = True, "preheat-profile"
-            with contextlib.suppress(RuntimeError):
-                timer.start()
+            self._is_asked, now = True, time.monotonic()
+            goes_on = now - self._last_asked < self._wait + _LONGEST_WAIT
+            self._wait, self._last_asked = min(2 * self._wait, _LONGEST_WAIT) if goes_on else _FIRST_WAIT, now
+            self._save_after(self._wait, share=True)
 
-    def _save_in_background(self, share: bool = False) -> None:
-        self._is_asked = self._is_asked and not share
+    def _save_after(self, seconds: float, share: bool) -> threading.Timer:
+        timer = threading.Timer(seconds, self._save_in_background, [share])
+        timer.daemon, timer.name = True, "preheat-profile"
         try:
-            # In a sandbox that has begun since, the stores are not this profile's.
-            if LiveProfile.get() is self:
-                self.save(explicit=share)
+            timer.start()
+        except RuntimeError:
+            logger.info("no thread could be started, so the profile is saved only by flush() and at exit")
+        return timer
+
+    def _save_in_background(self, share: bool) -> None:
+        try:
+            with self._saving, self._pace.kept():
+                # Only now, so that at most one more thread can be waiting for a slow save.
+                self._is_asked = self._is_asked and not share
+                # In a sandbox that has begun since, the stores are not this profile's.
+                if LiveProfile.get() is self:
+                    self.save(explicit=share)
         except PreheatWarning as warning:
             logger.warning("%s", warning)
 
     def save(self, explicit: bool) -> None:
-        with self._saving:
+        with self._pace.hurried(), self._saving:
             if self._timer is not None:
                 self._timer.cancel()
             self.is_saved = True
             if not self.counts or jobs.is_caching_off() or (cache := stores.current()) is None:
                 return
-            profile = self.recorded()
-            share = explicit or stores.used_remote() or time.monotonic() - self._started > _SECONDS_BEFORE_SHARING
+            # A save that was asked for and is still to come would have uploaded.
+            is_due = self._is_asked or time.monotonic() - self._started > _SECONDS_BEFORE_SHARING
+            share = (explicit or is_due or stores.used_remote()) and cache.remote is not None
             extra = settings.current().write_profile or jobs.torch_setting("pgo_extra_write_key")
+            # Chosen first: a sandbox may begin while a paced save goes on.
+            places, profile = list(_profile_stores(cache, extra)), self.recorded()
             try:
-                for profiles in _profile_stores(cache, extra) if profile.frames else ():
-                    self._replace_record(profiles, profile, share and cache.remote is not None)
+                for profiles in places if profile.frames else ():
+                    self._replace_record(profiles, profile, share)
             except (OSError, StoreError) as fault:
                 stores.report_fault(fault)
 
@@ -133,6 +149,11 @@ class LiveProfile(State):
             profiles.compact(share)
         elif old.key != key:
             profiles.cache.retire(old.key, share=old.is_shared)
+
+
+def _save_and_upload() -> None:
+    LiveProfile.get().save(explicit=False)
+    stores.Stores.get().wait(explicit=False)
 
 
 def _profile_stores(cache: Cache, extra: str | None) -> Iterator[ProfileStore]:

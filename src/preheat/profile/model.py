@@ -6,14 +6,16 @@ own, and of two copies of one run the later wins.
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from preheat.profile import histogram
-from preheat.profile.histogram import Histogram
+from preheat.profile.histogram import Histogram, Value
 from preheat.profile.lattice import Change, Seen
+from preheat.profile.pacing import paced
 
 # A frame keeps only its latest runs and recompiles.
 MAX_RUNS = 256
@@ -159,10 +161,17 @@ class Profile:
 
 
 def seen_in(signatures: Iterable[histogram.Signature]) -> dict[str, Seen]:
-    inputs: dict[str, Seen] = {}
-    for source, value in dict.fromkeys(pair for signature in signatures for pair in signature):
-        inputs[source] = inputs.get(source, Seen()).join(histogram.seen_of(value))
-    return inputs
+    values: dict[str, dict[Value, None]] = collections.defaultdict(dict)
+    for signature in paced(signatures):
+        for source, value in signature:
+            values[source][value] = None
+
+    # Inputs often have the same values, as the tensors of a key-value cache do.
+    @functools.lru_cache(maxsize=None, typed=True)
+    def seen(*column: Value) -> Seen:
+        return functools.reduce(Seen.join, map(histogram.seen_of, paced(column)))
+
+    return {source: seen(*column) for source, column in paced(values.items())}
 
 
 def merge(*profiles: Profile) -> Profile:

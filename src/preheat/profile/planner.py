@@ -91,7 +91,7 @@ def pattern_of(signature: Signature, inputs: Mapping[str, Seen]) -> Pattern:
         if not isinstance(value, Shape):
             return source, DYNAMIC if seen.scalar == DYNAMIC else value, ()
         sizes = tuple(DYNAMIC if size > 1 and seen.is_dynamic(dim) else size for dim, size in enumerate(value.sizes))
-        strides = relative_strides(*value) if value.strides else ()
+        strides = relative_strides(value.sizes, value.strides) if value.strides else ()
         return source, sizes, tuple(DYNAMIC if seen.varies and isinstance(it, int) and it > 1 else it for it in strides)
 
     return tuple(entry(*pair) for pair in signature)

@@ -8,7 +8,7 @@ import pytest
 from support.profiles import X, frame_of, shapes
 
 from preheat import profile
-from preheat.profile import drift, file, histogram, model, names, planner
+from preheat.profile import drift, file, folding, histogram, model, names, planner
 from preheat.profile.histogram import Count, Shape
 from preheat.profile.lattice import Change, Seen, changes
 from preheat.profile.model import FrameId, FrameProfile, Profile, Recompile
@@ -65,7 +65,7 @@ def test_join_agrees_with_torch_s(monkeypatch):
         ours, theirs = Seen(), builder.FrameStateSizeEntry()
         for value in (some_value(rng) for _ in range(rng.randint(1, 3))):
             if isinstance(value, Shape):
-                tensor = torch.empty_strided(*value) if value.strides else torch.empty(value.sizes)
+                tensor = torch.empty_strided(value.sizes, value.strides) if value.strides else torch.empty(value.sizes)
                 theirs |= builder.record_automatic_dynamic(None, X, tensor)
             else:
                 value = int(value)
@@ -106,9 +106,9 @@ def test_histogram_stays_bounded_and_keeps_totals_ranges_and_hot_shapes():
             ((X, Shape(sizes)),): Count(calls) for sizes, calls in {(64, 64): 100, (1, 7): 1, (5, 10**6): 1}.items()
         }
         total = lost + sum(it.calls for each in (rows, new, extra) for it in each.values())
-        rows, dropped = histogram.bounded(histogram.added([rows, new, extra]))
+        rows, dropped = folding.bounded(histogram.added([rows, new, extra]))
         lost += dropped
-        assert len(rows) <= histogram.MAX_ROWS and lost + sum(it.calls for it in rows.values()) == total
+        assert len(rows) <= folding.MAX_ROWS and lost + sum(it.calls for it in rows.values()) == total
     spread = histogram.marginals(rows)
     assert rows[((X, Shape((64, 64))),)].exact == 1000 and (min(spread[X, 0]), max(spread[X, 1])) == (1, 10**6)
 

@@ -17,17 +17,17 @@ from preheat.entry.digest import of_inputs
 from preheat.notices import logger, warn_once
 from preheat.process import SharedState
 from preheat.profile import live, model
-from preheat.profile.counts import FrameCounts, signature_of
+from preheat.profile.counts import FrameCounts
 from preheat.profile.histogram import Signature
 from preheat.profile.live import LiveProfile
 from preheat.profile.model import FrameId
+from preheat.profile.tally import signature_of
 from preheat.replay import frames
 from preheat.replay.bytecode import original_of
 from preheat.replay.identity.fingerprint import cells, code_digest, literal, name_of
 from preheat.runtime.observe.rehearsers import Rehearsers
 from preheat.runtime.observe.signatures import ArgumentLayout, Parameters, SignatureReader
 
-_MAX_PENDING = 2048
 _ANY_FRAME = Parameters()
 
 
@@ -56,15 +56,11 @@ class CallCounter:
         try:
             if not settings.current().record:
                 return
-            reading, counts = self.reader.read(args, kwargs), self.counts
-            pending = counts.pending
-            pending[reading] = pending.get(reading, 0) + 1
-            if len(pending) > _MAX_PENDING:
-                counts.merge_pending()
+            reading = self.reader.read(args, kwargs)
+            self.counts.pending.add(reading)
+            self._profile.note_change()
         except Exception as error:  # The boundary of recording: a call must never fail for it.
             _report(self.identity.name, error)
-        if self._profile.is_saved:
-            self._profile.note_change()
 
     def guard(self, local: Mapping[str, Any]) -> bool:
         """Counts a call and returns True. It is the last guard of each variant of an inner frame."""

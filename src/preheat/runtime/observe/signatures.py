@@ -9,15 +9,16 @@ import enum
 import inspect
 import itertools
 import math
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from preheat.profile.counts import Reading, signature_of
-from preheat.profile.histogram import Shape, Signature, Value
+from preheat.profile.histogram import MAX_RANK, Shape, Signature, Value
 from preheat.profile.lattice import contiguous_strides
+from preheat.profile.tally import Reading, signature_of
 
 MAX_DEPTH = 5
 _MAX_INPUTS = 32
@@ -25,6 +26,8 @@ _MAX_VISITS = 192
 _MAX_LAYOUTS = 16
 _MOST_NUMBERS_IN_A_ROW = 8
 _NOT_DATA = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, enum.Enum)
+# Stands for each number that is left out, so that calls which differ only in such a one are counted together.
+_UNUSABLE = math.inf
 _PLAIN = (str, int, float, bool)
 
 
@@ -118,11 +121,13 @@ class ArgumentLayout:
         self._lines = [f"if len(args) != {len(args)} or len(kwargs) != {len(kwargs)}: return"]
         self._reads: list[str] = []
         self._scope: dict[str, Any] = {"layout": self, "attribute": object.__getattribute__, "has_sizes": has_sizes}
-        self._scope["strided"] = torch.strided
+        self._scope |= {"strided": torch.strided, "usable": _usable}
         # Breadth first, so that one large argument does not use up the budget.
         waiting = [(parameters.source(i), f"args[{i}]", it, 0, False) for i, it in enumerate(args)]
         waiting += [(parameters.source(name), f"kwargs[{name!r}]", kwargs[name], 0, False) for name in sorted(kwargs)]
         for number, (source, fetch, value, depth, in_object) in enumerate(itertools.islice(waiting, _MAX_VISITS)):
+            if len(self.sources) == _MAX_INPUTS:
+                break
             name = f"v{number}"
             self._scope[f"t{number}"] = type(value)
             self._lines += [f"{name} = {fetch}", f"if type({name}) is not t{number}: return"]
@@ -130,10 +135,10 @@ class ArgumentLayout:
             if is_tensor:
                 self._lines.append(f"if {name}.layout is not strided: return")
             if is_tensor or type(value) in (int, float):
-                if len(self.sources) < _MAX_INPUTS and (is_tensor or not in_object):
+                if is_tensor or not in_object:
                     self.sources.append((source, is_tensor))
                     self.values.append(value)
-                    self._reads.append(f"{name}.shape, {name}.stride()" if is_tensor else name)
+                    self._reads.append(f"{name}.shape, {name}.stride()" if is_tensor else f"usable({name})")
             elif issubclass(type(value), torch.Tensor):
                 self._lines.append(f"if has_sizes({name}): return")
             elif depth < MAX_DEPTH and len(waiting) < _MAX_VISITS:
@@ -167,7 +172,7 @@ class ArgumentLayout:
 
     def first_reading(self) -> Reading:
         values, self.values = self.values, []
-        parts = ((it.shape, it.stride()) if isinstance(it, torch.Tensor) else (it,) for it in values)
+        parts = ((it.shape, it.stride()) if isinstance(it, torch.Tensor) else (_usable(it),) for it in values)
         return (self, *itertools.chain.from_iterable(parts))
 
     def reader(self) -> Callable[[Any, Any], Reading | None]:
@@ -179,24 +184,32 @@ class ArgumentLayout:
 
     def signature(self, reading: Reading) -> Signature:
         parts = iter(reading[1:])
-        found: list[tuple[str, Value]] = []
+        found: list[tuple[str, Value]] = [pair for pair in self.fixed if _usable(pair[1]) != _UNUSABLE]
+        shapes: dict[object, Shape | None] = {}
         for source, is_tensor in self.sources:
             if is_tensor:
-                sizes, strides = tuple(next(parts)), next(parts)
-                if all(type(size) is int for size in sizes):
-                    found.append((source, Shape(sizes, () if strides == contiguous_strides(sizes) else strides)))
-            else:
-                found.append((source, next(parts)))
-        return tuple(sorted(pair for pair in found + self.fixed if isinstance(pair[1], Shape) or _is_usable(pair[1])))
+                read = (next(parts), next(parts))
+                is_plain = all(type(size) is int for size in read[0])
+                if is_plain and (shape := shapes.get(read) or shapes.setdefault(read, _shape(*read))) is not None:
+                    found.append((source, shape))
+            elif (number := next(parts)) != _UNUSABLE:
+                found.append((source, number))
+        return tuple(sorted(found, key=operator.itemgetter(0)))
+
+
+def _shape(sizes: Sequence[int], strides: tuple[int, ...]) -> Shape | None:
+    if len(sizes) > MAX_RANK:
+        return None
+    return Shape(tuple(sizes), () if strides == contiguous_strides(sizes) else strides)
 
 
 def _is_name(key: int | str) -> bool:
     return 0 <= key < _MAX_VISITS if isinstance(key, int) else key.isidentifier() and len(key) <= 40
 
 
-def _is_usable(number: float) -> bool:
-    """Returns whether a number goes into a signature. A large integer may be an id, which should not be kept."""
-    return abs(number) < 2**31 if isinstance(number, int) else math.isfinite(number)
+def _usable(number: float) -> float:
+    """Returns the number if it goes into a signature. A large integer may be an id, which should not be kept."""
+    return number if (abs(number) < 2**31 if isinstance(number, int) else math.isfinite(number)) else _UNUSABLE
 
 
 class SignatureReader:

@@ -14,8 +14,8 @@ from preheat.compat import evaluator
 from preheat.compat.evaluator import Frame, Verdict
 from preheat.entry.records import Entry
 from preheat.errors import Damaged
-from preheat.profile.counts import Reading, signature_of
 from preheat.profile.histogram import Shape, Signature
+from preheat.profile.tally import Reading, signature_of
 from preheat.replay import verdict
 from preheat.replay.lookup import Candidate, Candidates
 from preheat.runtime.observe.signatures import Parameters, SignatureReader
