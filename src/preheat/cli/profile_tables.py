@@ -75,9 +75,10 @@ def _print_frame(name: str, frame: FrameProfile) -> None:
 def _numbered(names: Sequence[str]) -> Iterator[str]:
     """Yields the names, with a number after each that repeats, as those of closures and resumed functions do."""
     met: collections.Counter[str] = collections.Counter()
+    times = collections.Counter(names)
     for name in names:
         met[name] += 1
-        yield f"{name} #{met[name]}" if names.count(name) > 1 else name
+        yield f"{name} #{met[name]}" if times[name] > 1 else name
 
 
 def print_frames(profile: Profile) -> None:

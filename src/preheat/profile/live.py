@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from preheat import settings
 from preheat.errors import PreheatWarning, StoreError
@@ -44,11 +45,22 @@ class _Written(NamedTuple):
     is_shared: bool
 
 
+class _Loaded(NamedTuple):
+    """What was read from the store."""
+
+    # The settings that it was read under, and the keys of its records.
+    source: object
+    keys: object
+    is_whole: bool
+    profile: Profile
+
+
 class LiveProfile(State):
     def __init__(self) -> None:
         self.counts: dict[FrameId, FrameCounts] = {}
-        # What was read from the store, with the settings that it was read under.
-        self.loaded: tuple[object, Profile] | None = None
+        self.loaded: _Loaded | None = None
+        # This process's own calls, as far as they steer it.
+        self.adopted = Profile()
         # What all ranks have agreed on.
         self.agreed: Profile | None = None
         self._follows_server = False
@@ -160,33 +172,56 @@ def _profile_stores(cache: Cache, extra: str | None) -> Iterator[ProfileStore]:
     from preheat.profile.storage import ProfileStore
 
     for name in dict.fromkeys(filter(None, (jobs.name(), extra))):
-        yield ProfileStore(cache, name, jobs.tag())
+        yield ProfileStore(cache, name, jobs.tag(), stores.report_fault)
 
 
-def stored(refresh: bool = False) -> Profile:
-    """Returns what earlier runs and other ranks have recorded. It is read once, unless asked for again."""
+def _load(cache: Cache, extra: str | None, source: object, whole: bool) -> _Loaded:
+    from preheat.profile.storage import open_lazily
+
+    state, places = LiveProfile.get(), list(_profile_stores(cache, extra))
+    old, keys = state.loaded, [it.keys() for it in places]
+    if old is not None and old[:3] == (source, keys, whole):
+        return old
+    # Whoever reads it whole is in no hurry.
+    for each in places if whole and not cache.readonly else ():
+        each.abridge_older()
+    return _Loaded(source, keys, whole, open_lazily(places, whole, without_run=state.run))
+
+
+def stored(refresh: bool = False, whole: bool = False) -> Profile:
+    """Returns what earlier runs and other ranks have recorded. It is read once, unless asked for again.
+
+    A large profile is read only in part, until the process asks for the whole of it.
+    """
     state, cache = LiveProfile.get(), stores.current()
     if jobs.is_caching_off():
         return Profile()
     if state.agreed is not None:
         return state.agreed
     extra = settings.current().read_profile or jobs.torch_setting("pgo_extra_read_key")
-    wanted = (cache, jobs.name(), jobs.tag(), extra)
-    if refresh or state.loaded is None or state.loaded[0] != wanted:
-        state.loaded = (wanted, Profile())
-        for profiles in _profile_stores(cache, extra) if cache else ():
-            try:
-                state.loaded = (wanted, merge(state.loaded[1], profiles.load(without_run=state.run)))
-            except (OSError, StoreError) as fault:
-                profiles.faults.append(StoreError(str(fault)))
-            for each in profiles.faults:
-                stores.report_fault(each)
-    return state.loaded[1]
+    source, loaded = (cache, jobs.name(), jobs.tag(), extra), state.loaded
+    if refresh or loaded is None or loaded.source != source or whole > loaded.is_whole:
+        whole = whole or (loaded is not None and loaded.is_whole)
+        loaded = _Loaded(source, None, whole, Profile())
+        try:
+            loaded = _load(cache, extra, source, whole) if cache else loaded
+        except (OSError, StoreError) as fault:
+            stores.report_fault(StoreError(str(fault)))
+        finally:
+            state.loaded = loaded
+    if not state.adopted.frames:
+        return loaded.profile
+    frames: Any = loaded.profile.frames
+    own = merge(Profile({it: frames[it] for it in state.adopted.frames if it in frames}), state.adopted)
+    return Profile(collections.ChainMap(dict(own.frames), frames))
 
 
 def reload() -> Profile:
-    """Reads the job's stored profile anew, from the remote store too, and steers by it from now on."""
-    return stored(refresh=True)
+    """Reads the whole of the job's stored profile anew, from the remote store too, and steers by it from now on.
+
+    It returns the same object for as long as the store's records are the same.
+    """
+    return stored(refresh=True, whole=True)
 
 
 def save_soon() -> None:
@@ -196,16 +231,15 @@ def save_soon() -> None:
 
 def current() -> Profile:
     """Returns this job's profile: what the store holds, and what this process has recorded since."""
-    return replace(merge(stored(refresh=True), LiveProfile.get().recorded()), job=jobs.name(), tag=jobs.tag())
+    return replace(merge(reload(), LiveProfile.get().recorded()), job=jobs.name(), tag=jobs.tag())
 
 
 def adopt_recorded() -> None:
     """Steers this process by its own calls so far as well. Ranks that have agreed on a profile keep to that."""
     state = LiveProfile.get()
     if state.agreed is None and not jobs.is_caching_off():
-        whole = current()
-        assert state.loaded is not None
-        state.loaded = (state.loaded[0], whole)
+        stored(refresh=True)
+        state.adopted = state.recorded()
 
 
 def is_agreed() -> bool:

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import collections
 import functools
+import heapq
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from preheat.profile import histogram
+from preheat import lazy
+from preheat.profile import folding, histogram
 from preheat.profile.histogram import Histogram, Value
 from preheat.profile.lattice import Change, Seen
 from preheat.profile.pacing import paced
@@ -22,9 +25,13 @@ MAX_RUNS = 256
 MAX_RECOMPILES = 32
 # The keys of a dict may differ in every call.
 MAX_INPUTS = 256
+# The rows of an abridged run, and of all of a frame's runs together.
+ABRIDGED_ROWS = 16
+MAX_ROWS = 1024
+# After an edit, only this many of a function's earlier frames are searched for what still fits.
+_MOST_EARLIER = 64
 
-T = TypeVar("T", Seen, "FrameProfile")
-K = TypeVar("K")
+V = TypeVar("V")
 
 
 class FrameId(NamedTuple):
@@ -54,24 +61,46 @@ class Run:
     # Calls that the histogram had no room for.
     other: int = 0
 
-    @property
+    @lazy.attribute
     def calls(self) -> int:
-        return self.other + sum(count.calls for count in self.rows.values())
+        counts = self.rows.values()
+        return self.other + sum(map(attrgetter("exact"), counts)) + sum(map(attrgetter("nearby"), counts))
+
+    @property
+    def abridged(self) -> Run:
+        return self if len(self.rows) <= ABRIDGED_ROWS else self._folded
+
+    @lazy.attribute
+    def _folded(self) -> Run:
+        rows, dropped = folding.bounded(self.rows, ABRIDGED_ROWS)
+        return Run(self.time, self.rank, rows, self.other + dropped)
 
 
 def _later(a: Run, b: Run) -> Run:
-    if a == b:
-        return a
-    return max(a, b, key=lambda run: (run.calls, run.time, str(run.rank), sorted(map(repr, run.rows.items()))))
+    """Returns the copy of a run that has more calls, or else the one that is not abridged."""
+    keys = [(run.calls, run.time, len(run.rows), str(run.rank)) for run in (a, b)]
+    if keys[0] != keys[1]:
+        return a if keys[0] > keys[1] else b
+    return a if a == b else max(a, b, key=lambda run: sorted(map(repr, run.rows.items())))
 
 
-def joined(a: Mapping[K, T], b: Mapping[K, T]) -> dict[K, T]:
+def latest(runs: Mapping[str, V], most: int | None = None) -> dict[str, V]:
+    """Returns the runs that a frame keeps, the oldest first. A run's name starts with the time of its start."""
+    return {name: runs[name] for name in sorted(runs)[-(most or MAX_RUNS) :]}
+
+
+def first(sources: Iterable[str]) -> list[str]:
+    """Returns the inputs that a frame keeps: those with the shortest names."""
+    return heapq.nsmallest(MAX_INPUTS, sources, key=lambda it: (len(it), it))
+
+
+def joined(a: Mapping[str, Seen], b: Mapping[str, Seen]) -> dict[str, Seen]:
     return {**a, **{key: a[key].join(value) if key in a else value for key, value in b.items()}}
 
 
 def joined_inputs(a: Mapping[str, Seen], b: Mapping[str, Seen]) -> dict[str, Seen]:
     whole = joined(a, b)
-    return {source: whole[source] for source in sorted(whole, key=lambda it: (len(it), it))[:MAX_INPUTS]}
+    return {source: whole[source] for source in first(whole)}
 
 
 @dataclass(frozen=True)
@@ -80,20 +109,24 @@ class FrameProfile:
     runs: Mapping[str, Run] = field(default_factory=dict)
     recompiles: tuple[Recompile, ...] = ()
 
-    def join(self, other: FrameProfile) -> FrameProfile:
-        runs = {**self.runs, **{name: _later(self.runs.get(name, run), run) for name, run in other.runs.items()}}
-        # A run's name starts with the time of its start, and is the same in every copy of it.
-        latest = {name: runs[name] for name in sorted(runs)[-MAX_RUNS:]}
-        recompiles = sorted({*self.recompiles, *other.recompiles})[-MAX_RECOMPILES:]
-        return FrameProfile(joined_inputs(self.inputs, other.inputs), latest, tuple(recompiles))
+    def join(self, *others: FrameProfile) -> FrameProfile:
+        inputs, runs, recompiles = dict(self.inputs), dict(self.runs), set(self.recompiles)
+        for other in paced(others):
+            for source, seen in other.inputs.items():
+                inputs[source] = inputs[source].join(seen) if source in inputs else seen
+            for name, run in other.runs.items():
+                runs[name] = _later(runs[name], run) if name in runs else run
+            recompiles.update(other.recompiles)
+        kept = {source: inputs[source] for source in first(inputs)}
+        return FrameProfile(kept, latest(runs), tuple(sorted(recompiles)[-MAX_RECOMPILES:]))
 
-    @functools.cached_property
+    @lazy.attribute
     def rows(self) -> Histogram:
-        """All runs together, the most frequent signature first."""
-        total = histogram.added(self.runs[name].rows for name in sorted(self.runs))
-        return dict(sorted(total.items(), key=lambda row: (-row[1].calls, repr(row[0]))))
+        """All runs together, folded if they have too many signatures. The most frequent comes first."""
+        total, _ = folding.bounded(histogram.added(self.runs[name].rows for name in sorted(self.runs)), MAX_ROWS)
+        return dict(sorted(total.items(), key=lambda row: -row[1].calls))
 
-    @property
+    @lazy.attribute
     def calls(self) -> int:
         return sum(run.calls for run in self.runs.values())
 
@@ -110,8 +143,8 @@ class FrameProfile:
         }
 
         def narrowed(run: Run) -> Run:
-            rows = ({tuple(pair for pair in it if pair[0] in kept): count} for it, count in run.rows.items())
-            return replace(run, rows=histogram.added(rows))
+            rows = ((tuple([pair for pair in it if pair[0] in kept]), count) for it, count in run.rows.items())
+            return replace(run, rows=histogram.summed(rows))
 
         return FrameProfile(kept, {name: narrowed(run) for name, run in self.runs.items()} if kept else {})
 
@@ -134,16 +167,26 @@ class Profile:
     def calls(self) -> int:
         return sum(frame.calls for frame in self.frames.values())
 
+    @lazy.attribute
+    def _by_function(self) -> Mapping[tuple[str, str], list[FrameId]]:
+        found = collections.defaultdict(list)
+        for identity in self.frames:
+            found[identity.name, identity.variant].append(identity)
+        return dict(found)
+
     def find(self, identity: FrameId, inputs: Mapping[str, Seen]) -> Found:
         """Returns a frame's profile, with whatever fits from before its function was edited."""
+        # First, since frames that are read later may be read only in part.
+        exact = self.frames.get(identity)
         versions: dict[str, list[tuple[FrameProfile, int]]] = {}
-        for other, frame in sorted(self.frames.items(), key=lambda item: (item[1].time, item[0])):
-            if other[:2] == identity[:2] and other.code != identity.code:
-                versions.setdefault(other.code, []).append((frame.fitted_to(inputs), len(frame.inputs)))
+        others = [it for it in self._by_function.get(identity[:2], ()) if it.code != identity.code]
+        for other in sorted(others, key=lambda it: (self.frames[it].time, it))[-_MOST_EARLIER:]:
+            frame = self.frames[other]
+            versions.setdefault(other.code, []).append((frame.fitted_to(inputs), len(frame.inputs)))
         # A version may have several parts after graph breaks. The one that fits best is taken to be this one.
         earlier = [max(parts, key=lambda it: (len(it[0].inputs), -it[1])) for parts in versions.values()]
-        exact = self.frames.get(identity)
-        frame = functools.reduce(FrameProfile.join, (fitted for fitted, _ in earlier), exact or FrameProfile())
+        frame = exact or FrameProfile()
+        frame = frame.join(*(fitted for fitted, _ in earlier)) if earlier else frame
         return Found(frame, (len(earlier[-1][0].inputs), earlier[-1][1]) if earlier and exact is None else None)
 
     def latest(self) -> dict[FrameId, FrameProfile]:
@@ -151,6 +194,14 @@ class Profile:
         by_age = sorted(self.frames, key=lambda it: (self.frames[it].time, it))
         code = {identity[:2]: identity.code for identity in by_age}
         return {it: self.find(it, self.frames[it].inputs).frame for it in sorted(by_age) if it.code == code[it[:2]]}
+
+    def abridged(self, whole_runs: int) -> Profile:
+        """Returns the profile with all but the latest runs of each frame abridged."""
+        frames = {}
+        for identity, frame in self.frames.items():
+            older = sorted(frame.runs, reverse=True)[whole_runs:]
+            frames[identity] = replace(frame, runs={**frame.runs, **{it: frame.runs[it].abridged for it in older}})
+        return replace(self, frames=frames)
 
     def of_rank(self, rank: int) -> Profile:
         frames = {}
@@ -179,8 +230,10 @@ def merge(*profiles: Profile) -> Profile:
 
     The order does not matter, and a run that is in several counts once.
     """
-    frames: dict[FrameId, FrameProfile] = {}
+    parts = collections.defaultdict(list)
     for profile in profiles:
-        frames = joined(frames, profile.frames)
+        for identity, frame in profile.frames.items():
+            parts[identity].append(frame)
+    frames = {identity: one.join(*more) if more else one for identity, (one, *more) in parts.items()}
     jobs, tags = {it.job for it in profiles if it.job}, {it.tag for it in profiles if it.job}
     return Profile(frames, jobs.pop() if len(jobs) == 1 else "", tags.pop() if len(tags) == 1 else "")

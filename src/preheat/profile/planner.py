@@ -6,6 +6,7 @@ agree on their inputs, ranks, layouts and static sizes, and on where a dynamic s
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -27,6 +28,7 @@ _LEAST_CHANCE = 1e-4
 _MOST_FREE_SIZES = 4
 # Beside the plan: variants that guards split off, and those that another grad mode or dtype calls for.
 _SPARE_VARIANTS = 4
+_UNSEEN = Seen()
 
 # For each input: its source, its sizes or value, and its strides if it is not contiguous.
 Pattern = tuple[tuple[str, tuple[Atom, ...] | Atom, tuple[Atom, ...]], ...]
@@ -85,26 +87,30 @@ def resized(signature: Signature, sizes: Mapping[Axis, int]) -> Signature:
     return tuple((source, value(source, old)) for source, old in signature)
 
 
-def pattern_of(signature: Signature, inputs: Mapping[str, Seen]) -> Pattern:
-    def entry(source: str, value: Value) -> tuple[str, tuple[Atom, ...] | Atom, tuple[Atom, ...]]:
-        seen = inputs.get(source, Seen())
-        if not isinstance(value, Shape):
-            return source, DYNAMIC if seen.scalar == DYNAMIC else value, ()
-        sizes = tuple(DYNAMIC if size > 1 and seen.is_dynamic(dim) else size for dim, size in enumerate(value.sizes))
-        strides = relative_strides(value.sizes, value.strides) if value.strides else ()
-        return source, sizes, tuple(DYNAMIC if seen.varies and isinstance(it, int) and it > 1 else it for it in strides)
+def _pattern_of_input(source: str, value: Value, seen: Seen) -> tuple[str, tuple[Atom, ...] | Atom, tuple[Atom, ...]]:
+    if not isinstance(value, Shape):
+        return source, DYNAMIC if seen.scalar == DYNAMIC else value, ()
+    sizes = tuple([DYNAMIC if size > 1 and seen.is_dynamic(dim) else size for dim, size in enumerate(value.sizes)])
+    if not value.strides:
+        return source, sizes, ()
+    strides = relative_strides(value.sizes, value.strides)
+    return source, sizes, tuple(DYNAMIC if seen.varies and isinstance(it, int) and it > 1 else it for it in strides)
 
-    return tuple(entry(*pair) for pair in signature)
+
+def pattern_of(signature: Signature, inputs: Mapping[str, Seen]) -> Pattern:
+    return tuple([_pattern_of_input(source, value, inputs.get(source, _UNSEEN)) for source, value in signature])
 
 
 def moving_together(rows: Histogram) -> list[list[Axis]]:
     """Returns the axes that vary, in groups that are equal in every call."""
-    table = [histogram.numbers(signature) for signature in rows]
-    groups: dict[tuple[float | None, ...], list[Axis]] = {}
-    for axis in dict.fromkeys(axis for numbers in table for axis in numbers):
-        column = tuple(numbers.get(axis) for numbers in table)
-        if len(set(column) - {None}) > 1:
-            groups.setdefault(column, []).append(axis)
+    columns: dict[Axis, dict[int, float]] = collections.defaultdict(dict)
+    for row, signature in enumerate(rows):
+        for axis, number in histogram.numbers(signature).items():
+            columns[axis][row] = number
+    groups: dict[object, list[Axis]] = {}
+    for axis, column in columns.items():
+        if len(set(column.values())) > 1:
+            groups.setdefault((tuple(column), tuple(column.values())), []).append(axis)
     return list(groups.values())
 
 
@@ -134,7 +140,9 @@ def variants_of(name: str, frame: FrameProfile, budget: int = STATIC_BUDGET) -> 
     layouts: dict[object, dict[Signature, Count]] = {}
     for signature, count in frame.rows.items():
         classes.setdefault(pattern_of(signature, frame.inputs), {})[signature] = count
-        layouts.setdefault(histogram.layout(signature), {})[signature] = count
+    # A mix takes two sizes that have each been 1 and more, and those make for two classes or more.
+    for rows in classes.values() if len(classes) > 1 else ():
+        layouts.setdefault(histogram.layout(next(iter(rows))), {}).update(rows)
     for signature in (it for rows in layouts.values() for it in _unseen_mixes(rows)):
         classes.setdefault(pattern_of(signature, frame.inputs), {signature: Count()})
 
@@ -143,13 +151,15 @@ def variants_of(name: str, frame: FrameProfile, budget: int = STATIC_BUDGET) -> 
         return Variant(name, static, calls, calls / max(1, frame.calls), pattern, rows)
 
     general = sorted(itertools.starmap(variant, classes.items()), key=lambda it: -it.calls)
-    all_work = sum(histogram.work(it) * count.calls for it, count in frame.rows.items())
+    work = {it: histogram.work(it) for it in frame.rows}
+    all_work = sum(work[it] * count.calls for it, count in frame.rows.items())
     heat = {
-        it: max(count.exact / frame.calls, count.exact * histogram.work(it) / all_work)
+        it: max(count.exact / frame.calls, count.exact * work[it] / all_work)
         for it, count in frame.rows.items()
-        if count.exact >= _HOT_CALLS and pattern_of(it, {}) not in classes
+        if count.exact >= _HOT_CALLS
     }
-    hot = sorted((it for it in heat if heat[it] >= _HOT_SHARE), key=lambda it: -heat[it])[:budget]
+    hot = [it for it in heat if heat[it] >= _HOT_SHARE and pattern_of(it, {}) not in classes]
+    hot = sorted(hot, key=lambda it: -heat[it])[:budget]
     return general + [variant(pattern_of(it, {}), {it: frame.rows[it]}, static=True) for it in hot]
 
 

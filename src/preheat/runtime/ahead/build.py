@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 from preheat import wording
 from preheat.host import command_log, jobs, ranks
+from preheat.profile import live
 from preheat.runtime.ahead.rehearsal import ExampleCall
 from preheat.runtime.ahead.results import Prepared
 from preheat.runtime.ahead.warm_up import WarmUp
@@ -68,6 +69,7 @@ class BuildAhead(WarmUp):
 
     def _prepare(self, call: ExampleCall) -> None:
         prepared, unprofiled = len(self.prepared), len(self.unprofiled)
+        live.stored(whole=True)
         super()._prepare(call)
         news = {
             "job": jobs.name(),
