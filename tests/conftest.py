@@ -9,7 +9,7 @@ from support import ForkServer, Project
 
 import preheat
 
-pytest_plugins = ["support.servers"]
+pytest_plugins = ["support.servers", "support.other_servers"]
 
 
 def pytest_addoption(parser):

@@ -48,6 +48,11 @@ def empty_remote(request, tmp_path):
     """Gives the variables for an empty remote store of a kind."""
 
     def variables(kind):
+        if kind in ("cluster", "sentinel", "valkey"):
+            return {"PREHEAT_REMOTE": f"{request.getfixturevalue(f'{kind}_url')}?prefix={uuid.uuid4().hex}"}
+        if kind in ("seaweedfs", "azurite"):
+            found = request.getfixturevalue(kind)
+            return found | {"PREHEAT_REMOTE": found["PREHEAT_REMOTE"].replace("/preheat", f"/{uuid.uuid4().hex}")}
         if kind == "redis":
             return {"PREHEAT_REMOTE": f"{request.getfixturevalue('redis_url')}?prefix={uuid.uuid4().hex}"}
         if kind == "s3":

@@ -113,13 +113,28 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _named_when_whole(file: Path) -> Iterator[BinaryIO]:
+    """Yields a stream for a new file that has no name until the block ends, so that a killed writer leaves nothing."""
+    descriptor = None
+    # Only Linux has such files, and not on every file system.
+    with contextlib.suppress(OSError, AttributeError):
+        if os.path.isdir("/proc/self/fd"):
+            descriptor = os.open(file.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    with file.open("xb") if descriptor is None else open(descriptor, "wb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+        if descriptor is not None:
+            # The unused src_dir_fd makes Python call linkat, since link would not follow the name in /proc.
+            os.link(f"/proc/self/fd/{descriptor}", file, src_dir_fd=descriptor)
+
+
+@contextlib.contextmanager
 def replacing(file: Path) -> Iterator[BinaryIO]:
     """Yields a stream whose content replaces ``file``. Writers take turns, so that each adds to the last one's."""
     # The folder is locked, since the file is replaced, and a lock file would stay behind.
     with _locked(file.parent), atomic.replacing(file) as temporary:
-        with temporary.open("xb") as stream:
+        with _named_when_whole(temporary) as stream:
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
         with contextlib.suppress(FileNotFoundError):
             temporary.chmod(stat.S_IMODE(file.stat().st_mode))

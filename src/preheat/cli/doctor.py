@@ -23,6 +23,15 @@ class Finding(NamedTuple):
     text: str
 
 
+# What follows if the remote store refuses a kind of request.
+_COSTS = {
+    "read": ("problem", "it cannot be read"),
+    "write": ("problem", "nothing can be uploaded; set remote_readonly if that is intended"),
+    "delete": ("note", "nothing can be deleted, so outdated profiles and damaged records stay"),
+    "lease": ("note", "no lease can be taken, so machines may compile the same thing"),
+}
+
+
 def _torch() -> Finding:
     try:
         from preheat.compat import version
@@ -70,6 +79,11 @@ def _store(has_torch: bool) -> Iterator[Finding]:
         yield Finding("problem", "store", str(error))
         return
     wanted = settings.current()
+    if not wanted.trust_dir and directory.is_on_pod_volume(folder):
+        advice = "set trust_dir (PREHEAT_TRUST_DIR=1), or fsGroupChangePolicy: OnRootMismatch"
+        yield Finding(
+            "note", "store", f"fsGroup will make it group-writable, and so refused, at the next mount; {advice}"
+        )
     is_writable = directory.is_writable(folder) and not wanted.readonly
     if absent := common.absent_store_text():
         if not is_writable:
@@ -95,22 +109,30 @@ def _store(has_torch: bool) -> Iterator[Finding]:
         yield Finding("note", "upgrade", common.unconfirmed_text(len(waiting)))
 
 
-def _remote() -> Finding:
+def _remote() -> Iterator[Finding]:
     from preheat.cli.remote import open_remote
     from preheat.store import address
     from preheat.store.directory import is_writable
+    from preheat.store.servers import permissions
 
     wanted = settings.current()
     try:
         store, name = open_remote(patient=False)
         store.list("entries/doctor")
     except StoreError as error:
-        return Finding("problem", "remote", str(error).removeprefix("the remote store "))
+        yield Finding("problem", "remote", str(error).removeprefix("the remote store "))
+        return
     folder = address.folder_of(wanted.remote or "")
     readonly = wanted.readonly or wanted.remote_readonly or (folder is not None and not is_writable(Path(folder)))
     if folder is not None and not os.path.isdir(folder):
-        return Finding("problem" if readonly else "note", "remote", f"{name} does not exist")
-    return Finding("ok", "remote", f"{name} answers" + ("; nothing is written to it" if readonly else ""))
+        yield Finding("problem" if readonly else "note", "remote", f"{name} does not exist")
+        return
+    refused = permissions.refusals(store, readonly)
+    for request, refusal in refused.items():
+        state, cost = _COSTS[request]
+        yield Finding(state, "remote", f"{refusal.removeprefix('the remote store ')}; {cost}")
+    if not refused:
+        yield Finding("ok", "remote", f"{name} answers" + ("; nothing is written to it" if readonly else ""))
 
 
 def _keys() -> Iterator[Finding]:
@@ -162,7 +184,7 @@ def doctor(args: argparse.Namespace) -> int:
     has_torch = "cannot be imported" not in torch.text
     findings += _gpus() if has_torch else ()
     findings += _store(has_torch)
-    findings += [_remote()] if settings.current().remote else []
+    findings += _remote() if settings.current().remote else ()
     findings += _keys()
     chosen = {name: (value, source) for source, layer in settings.layers().items() for name, value in layer.items()}
     findings += [

@@ -16,15 +16,14 @@ from preheat.cli import common
 from preheat.errors import RemoteFault, SettingsError, SigningError, StoreError
 
 if TYPE_CHECKING:
-    from preheat.store.base import Store
-    from preheat.store.transfer import Copied
+    from preheat.store.transfer import Bounded, Copied
 
 # These commands wait longer than a program does, since they cannot go on without the remote store.
 _PATIENT_SECONDS = 10.0
 _REMOTE_SETTINGS = (*common.STORE_SETTINGS, "remote", "timeout")
 
 
-def open_remote(patient: bool = True) -> tuple[Store, str]:
+def open_remote(patient: bool = True) -> tuple[Bounded, str]:
     """Returns the remote store, and its name without credentials."""
     from preheat.store import address
     from preheat.store.remote import as_fault
@@ -87,7 +86,7 @@ def _conclude(args: argparse.Namespace, result: Copied, verb: str, place: str) -
     return int(bool(result.damaged or result.untrusted))
 
 
-def _require_writable(path: Path) -> None:
+def require_writable(path: Path) -> None:
     from preheat.store.directory import is_writable
 
     if settings.current().readonly or not is_writable(path):
@@ -123,7 +122,7 @@ def pull(args: argparse.Namespace) -> int:
     verifier = Verifier.of(wanted.trusted_keys)
     remote, name = open_remote()
     require_existing(name, "pull")
-    _require_writable(local.root)
+    require_writable(local.root)
     with _progress("Pulling") as progress:
         result = copy(remote, local, verifier=verifier, progress=progress)
     if (size := local.estimated_size() or 0) > wanted.max_size:
@@ -141,7 +140,7 @@ def gc(args: argparse.Namespace) -> None:
         raise StoreError(f"{store.folder} is not a folder")
     common.note_absent_store()
     if not args.dry_run:
-        _require_writable(store.root)
+        require_writable(store.root)
     result = collect(store, settings.current().max_size, args.max_age, args.dry_run)
     if args.json:
         common.print_json(dataclasses.asdict(result))

@@ -1,4 +1,4 @@
-"""``preheat ls`` and ``preheat verify``."""
+"""``preheat ls``, ``rm`` and ``verify``."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import argparse
 from typing import Any
 
 from preheat import settings, wording
-from preheat.cli import common
+from preheat.cli import common, remote
+from preheat.errors import SettingsError, StoreError
+
+_SHOWN_ID = 8
 
 
 def ls(args: argparse.Namespace) -> None:
@@ -61,12 +64,16 @@ def ls(args: argparse.Namespace) -> None:
         common.print_json(listed)
     elif absent := common.absent_store_text():
         print(f"There are no entries: {absent}.")
-    elif not listed:
+    elif not entries:
         print(f"The store at {stores.folder()} has no entries.")
     else:
-        common.print_table(
-            ("frame", "inputs", "built for", "size", "compile", "stored"), map(_row, listed), right=[3, 4]
-        )
+        if listed:
+            headings = ("id", "frame", "inputs", "built for", "size", "compile", "stored")
+            common.print_table(headings, map(_row, listed), right=[4, 5])
+        # The same total as `export` and `inspect` give.
+        if hidden := len(entries) - len(listed):
+            total = wording.counted(len(entries), "entry", "entries")
+            print("\n" * bool(listed) + f"{total} in all; --all adds the {hidden} with no graph.")
         if count := sum(entry["state"] == "unconfirmed" for entry in listed):
             print(f"\n{common.unconfirmed_text(count)}.")
 
@@ -74,6 +81,7 @@ def ls(args: argparse.Namespace) -> None:
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:
     target, name = entry["target"], wording.short_name(entry["name"], unless_within=wording.WIDEST_NAME)
     return (
+        entry["id"][:_SHOWN_ID],
         name + ("" if entry["state"] == "graph" else f" [{entry['state']}]"),
         "\n".join(entry["inputs"]),
         f"torch {target['torch'].partition(' ')[0]}, {target['gpu'] or target['label']}",
@@ -81,6 +89,44 @@ def _row(entry: dict[str, Any]) -> tuple[str, ...]:
         common.duration_text(entry["compile_seconds"]),
         common.age_text(entry["created"]) if entry["created"] else "",
     )
+
+
+def rm(args: argparse.Namespace) -> None:
+    """Remove entries, so that they are compiled anew
+
+    Each is given by its id or its frame's name, as `preheat ls` shows them, or by a pattern such as 'app.*'.
+    """
+    from preheat.entry.records import Entry
+    from preheat.host import stores
+    from preheat.store import Store, removal
+    from preheat.store.cache import Cache
+    from preheat.store.objects import digest_in
+
+    wanted, local, is_shared = settings.current(), stores.local(), bool(args.shared or args.remote)
+    places: list[Store] = [local]
+    if is_shared:
+        if not args.dry_run and (wanted.readonly or wanted.remote_readonly):
+            raise SettingsError(f"cannot remove: {'readonly' if wanted.readonly else 'remote_readonly'} is set")
+        shared, name = remote.open_remote()
+        remote.require_existing(name, "remove from")
+        # The remote first, or a running program could fetch an entry back.
+        places.insert(0, shared)
+    elif absent := common.absent_store_text():
+        raise StoreError(absent)
+    if not args.dry_run and local.root.is_dir():
+        remote.require_writable(local.root)
+    held = [dict(Cache(store).every(Entry)) for store in places]
+    chosen = removal.chosen({key: entry for entries in held for key, entry in entries.items()}, args.entries)
+    for store, entries in zip(places, held, strict=True) if not args.dry_run else ():
+        removal.remove(store, entries, chosen)
+    rows = [{"id": digest_in(key)[:12], "name": entry.name, "inputs": entry.inputs} for key, entry in chosen.items()]
+    if args.json:
+        common.print_json(rows)
+        return
+    common.print_table(("", "", ""), [(it["id"][:_SHOWN_ID], it["name"], "\n".join(it["inputs"])) for it in rows])
+    print(f"{'Would remove' if args.dry_run else 'Removed'} {wording.counted(len(rows), 'entry', 'entries')}.")
+    if wanted.remote and not is_shared:
+        print("What the remote store has will be fetched again; --shared removes it there too.")
 
 
 def verify(args: argparse.Namespace) -> int:
@@ -111,5 +157,10 @@ def verify(args: argparse.Namespace) -> int:
 def add_commands(commands: Any) -> None:
     parser = common.add_command(commands, "ls", ls, (*common.STORE_SETTINGS, "trusted_keys"))
     parser.add_argument("-a", "--all", action="store_true", help="include frames that hold no graph")
+    common.add_json_flag(parser)
+    parser = common.add_command(commands, "rm", rm, (*common.STORE_SETTINGS, "remote", "timeout"))
+    parser.add_argument("entries", nargs="+", metavar="ENTRY", help="an id, a frame's name or a pattern")
+    parser.add_argument("--shared", action="store_true", help="remove from the remote store too; --remote implies it")
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be removed")
     common.add_json_flag(parser)
     common.add_command(commands, "verify", verify, (*common.STORE_SETTINGS, "readonly"))

@@ -11,9 +11,11 @@ from preheat.settings import Settings
 from preheat.store.base import Store
 from preheat.store.directory import DirectoryStore
 
-REDIS_SCHEMES = ("redis", "rediss")
+REDIS_SCHEMES = tuple(f"{scheme}{kind}" for kind in ("", "+cluster", "+sentinel") for scheme in ("redis", "rediss"))
 CLOUD_SCHEMES = ("s3", "gs", "az")
-_PLAIN_PLACE = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\])?(:\d{1,5})?(/[\w ./~-]*)?")
+_SERVER = r"([\w.-]+|\[[0-9a-fA-F:]+\])?(:\d{1,5})?"
+_PLAIN_PLACE = re.compile(rf"{_SERVER}(/[\w ./~-]*)?")
+_PLAIN_PLACES = re.compile(rf"{_SERVER}(,{_SERVER})*(/[\w./-]*)?")
 # The clients' own timeouts cover a whole transfer.
 _SECONDS_FOR_LARGE_OBJECTS = 120
 
@@ -34,10 +36,11 @@ def shown(address: str) -> str:
     """Returns an address without its user, password and options, however badly they are escaped."""
     if os.path.isabs(address) and not re.search(r"[:=@?]", address):
         return address
-    scheme = re.match(r"[A-Za-z0-9]+://|", address)[0]  # type: ignore[index]
+    scheme = re.match(r"[A-Za-z0-9+]+://|", address)[0]  # type: ignore[index]
     secret, _, place = address.removeprefix(scheme).rpartition("@")
     place = re.split(r"[?#]", place)[0]
-    return scheme + (place if "?" not in secret and _PLAIN_PLACE.fullmatch(place) else "...")
+    is_plain = (_PLAIN_PLACES if "+" in scheme else _PLAIN_PLACE).fullmatch(place)
+    return scheme + (place if "?" not in secret and is_plain else "...")
 
 
 def open_store(
@@ -51,7 +54,7 @@ def open_store(
     address = os.fspath(address)
     scheme = scheme_of(address)
     if (folder := folder_of(address)) is not None:
-        if "://" not in address and re.match(r"[^/]*(:\d+(/\d*)?$|:.*@)|(rediss?|s3|gs|az):", address):
+        if "://" not in address and re.match(r"[^/]*(:\d+(/\d*)?$|:.*@)|(rediss?(\+\w+)?|s3|gs|az):", address):
             raise StoreError("it looks like a URL without its start, such as redis://")
         if os.path.exists(folder) and not os.path.isdir(folder):
             raise StoreError("it is not a folder")

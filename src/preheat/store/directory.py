@@ -66,6 +66,15 @@ def distrust(folder: Path) -> str | None:
     return None
 
 
+def is_on_pod_volume(folder: Path) -> bool:
+    """Returns whether a folder looks to be on a volume that Kubernetes gives to a pod's ``fsGroup`` at each mount."""
+    marks = stat.S_ISGID | stat.S_IWGRP
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return False
+    infos = (path.stat() for path in (folder, *folder.parents) if os.path.exists(path))
+    return any(info.st_mode & marks == marks and not _is_own_group(info.st_gid) for info in infos)
+
+
 def _open_to_all(folder: Path) -> str | None:
     """Returns a complaint if every user can write to a shared store. Its owner and group are trusted."""
     for path in (folder, folder / LAYOUT):
@@ -103,10 +112,13 @@ class DirectoryStore:
             return
         exists = self.root.exists()
         if risk := (_open_to_all if self.shared else distrust)(self.folder):
-            raise StoreError(
-                f"{risk}, and a store holds code that preheat runs. "
-                "Make it private, or set trust_dir (PREHEAT_TRUST_DIR=1) if you trust them"
-            )
+            advice = "Make it private, or set trust_dir (PREHEAT_TRUST_DIR=1) if you trust them"
+            if is_on_pod_volume(self.folder):
+                advice = (
+                    "Kubernetes' fsGroup opens a volume to its group at each mount, which undoes any chmod. "
+                    "Set trust_dir (PREHEAT_TRUST_DIR=1) if you trust every pod that mounts the volume"
+                )
+            raise StoreError(f"{risk}, and a store holds code that preheat runs. {advice}")
         self._has_passed = exists
 
     def create(self) -> None:
@@ -115,17 +127,30 @@ class DirectoryStore:
             self.folder.mkdir(mode=0o775 if self.shared else 0o700, parents=True, exist_ok=True)
             self._check_trust()
             if self._make(self.root) and not self.shared:
-                (self.root / _USAGE).touch(0o644)
+                with open(self.root / _USAGE, "ab") as usage:
+                    self.share(usage.fileno())
+
+    def _mode_to_pass_on(self) -> int | None:
+        """Returns the top folder's permissions if several users work in the store, whatever the umask of each."""
+        if self.shared or self._trusted:
+            mode = stat.S_IMODE(self.folder.stat().st_mode) & ~stat.S_ISVTX
+            return mode if self.shared or mode & stat.S_IWGRP else None
+        return None
+
+    def share(self, descriptor: int) -> None:
+        """Opens a new file to the store's other users. They need to write to it, to mark it as used."""
+        with contextlib.suppress(OSError):
+            if (mode := self._mode_to_pass_on()) is not None:
+                os.fchmod(descriptor, 0o644 | mode & 0o022)
 
     def _make(self, folder: Path) -> bool:
         try:
             folder.mkdir(mode=0o755 if not self._trusted else 0o777)
         except FileExistsError:
             return False
-        if self.shared:
-            # Whatever this user's umask, the others must be able to go on from here.
-            with contextlib.suppress(OSError):
-                folder.chmod(stat.S_IMODE(self.folder.stat().st_mode) & ~stat.S_ISVTX)
+        with contextlib.suppress(OSError):
+            if (mode := self._mode_to_pass_on()) is not None:
+                folder.chmod(mode)
         return True
 
     def make_folder(self, group: Path) -> None:
@@ -159,9 +184,7 @@ class DirectoryStore:
         file = self.root / checked(key)
         # No fsync: whatever a crash tears fails its digest, and is written again.
         with atomic.replacing(file) as temporary, open(self._open_new(temporary), "wb") as stream:
-            if self.shared:
-                with contextlib.suppress(OSError):
-                    os.fchmod(stream.fileno(), 0o644)
+            self.share(stream.fileno())
             stream.write(data)
         self._count(len(data))
 
@@ -205,9 +228,13 @@ class DirectoryStore:
             file.write_bytes(_SIZE.pack(size) + (file.read_bytes()[mark:] if file.exists() else b""))
 
     def touch(self, key: str) -> bool:
-        now = time.time_ns()
+        file, now = self.root / checked(key), time.time_ns()
         try:
-            os.utime(self.root / checked(key), ns=(now, now))
+            try:
+                os.utime(file, ns=(now, now))
+            except PermissionError:
+                # Only a file's owner may choose the time. Whoever can write to it may have the kernel's coarser one.
+                os.utime(file)
         except OSError:
             return False
         return True

@@ -69,6 +69,7 @@ class Remote:
         self.contacted = False
         self.lies = 0
         self.reading, self.writing, self.leasing, self.removing = (Rest(clock) for _ in range(4))
+        self.clock = clock
         self.uploads = Uploads(self)
         self._connect = connect
         self._store: Store | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +57,10 @@ class Bounded:
             fault = as_fault(error, self._timeout)
             raise RemoteFault(fault.cause, f"{self._name} {fault}") from None
 
+    def run(self, job: Callable[[Store], T]) -> T:
+        """Runs a job on the store itself, under one deadline."""
+        return self._call(lambda: job(self._store))
+
     def get(self, key: str) -> bytes | None:
         return self._call(lambda: self._store.get(key), self._sizes.get(key, 0))
 
@@ -81,6 +86,7 @@ class _Transfer:
         self._signer, self._verifier = signer, verifier
         self._to_folder = isinstance(destination, DirectoryStore)
         self._there = {item.key for item in destination.scan()}
+        self._listed = functools.cache(lambda group: frozenset(destination.list(group)))
         self._sent: set[str] = set()
         self._signatures = collections.defaultdict(list)
         keys = [item.key for item in source.scan()]
@@ -97,6 +103,9 @@ class _Transfer:
         if data is not None and of_content(data) != digest_in(key):
             self._there.discard(key)
             data = None
+        if key in self._there and not self._to_folder and key not in self._listed(key.rpartition("/")[0]):
+            # Redis evicts a group's set of names apart from its records. No lookup finds them until they are put again.
+            self._there.discard(key)
         is_there = key in self._there
         try:
             data = data or self._source.get(key) or b""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +18,8 @@ from preheat.store.rest import Rest
 MAX_WAITING_BYTES = 256 * 2**20
 # An upload gets the timeout, and beyond it the time that its size takes at this speed.
 SLOWEST_BYTES_PER_SECOND = 10**6
+# After so many unrelated records were refused in a row, the store is taken to refuse all writes.
+_MOST_REFUSALS = 3
 
 
 class Destination(Protocol):
@@ -26,6 +27,8 @@ class Destination(Protocol):
 
     readonly: bool
     writing: Rest
+    removing: Rest
+    clock: Callable[[], float]
 
     def store(self) -> Store: ...
 
@@ -40,16 +43,27 @@ def _delete(key: str, store: Store) -> None:
     store.delete(key)
 
 
+def _group(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
 class Uploads:
     """The queue of writes to the remote store.
 
-    What fails stays first in line. It is tried again by ``finish``, or with the next upload after the store's rest.
+    What fails in an outage stays first in line. A record that a working store refuses is set aside, since it may be
+    refused for good. Both are tried again by ``finish``, or with the next upload after a rest. A refused removal is
+    dropped.
     """
 
     def __init__(self, remote: Destination) -> None:
         self._remote = remote
         # A key alone is a record to remove.
         self._waiting: collections.deque[Parcel | str] = collections.deque()
+        self._refused: list[Parcel] = []
+        # Removals in the group of a refused record, which may be what replaces them.
+        self._held_back: list[str] = []
+        self._until_retry = Rest(remote.clock)
+        self._refusals = 0
         self._changed = threading.Condition()
         self._running = False
         # The kernel, graph and entry of one compile share their blobs. Later, the store may have lost them.
@@ -61,6 +75,8 @@ class Uploads:
             held = sum(it.size for it in self._waiting if isinstance(it, Parcel))
             if held < MAX_WAITING_BYTES or self._remote.writing.fault is None:
                 self._waiting.append(parcel)
+            if self._until_retry.fault is None:
+                self._retry_refused()
         self._resume()
 
     def remove(self, key: str) -> None:
@@ -76,6 +92,8 @@ class Uploads:
         with self._changed:
             was_running = self._running
             self._changed.wait_for(lambda: not self._running)
+            if insist and not was_running:
+                self._retry_refused()
         if insist and self._waiting and not was_running:
             self._remote.writing.end()
         self._resume()
@@ -85,7 +103,11 @@ class Uploads:
             warning, self._warning = self._warning, None
         if warning is not None:
             raise warning
-        return not self._waiting
+        return not self._waiting and not self._refused
+
+    def _retry_refused(self) -> None:
+        self._waiting += [*self._refused, *self._held_back]
+        self._refused, self._held_back = [], []
 
     def finish_at_exit(self) -> None:
         """Waits for the uploads at exit.
@@ -116,37 +138,70 @@ class Uploads:
 
     def _run(self) -> None:
         try:
-            with contextlib.suppress(RemoteFault):
-                while True:
-                    with self._changed:
-                        if not self._waiting:
-                            self._stop()
-                            return
-                    self._send(self._waiting[0])
-                    with self._changed:
-                        self._waiting.popleft()
-        except PreheatWarning as warning:
-            # With `strict`, it belongs on the thread that waits for us.
-            self._warning = warning
+            while True:
+                with self._changed:
+                    if not self._waiting or self._remote.writing.fault is not None:
+                        self._stop()
+                        return
+                self._attempt(self._waiting[0])
+        except BaseException:
+            with self._changed:
+                self._stop()
+            raise
+
+    def _attempt(self, job: Parcel | str) -> None:
+        """Sends the first job in line. It stays there only if the store is out of order."""
+        remote, outcome = self._remote, Rest(self._remote.clock)
+        try:
+            if isinstance(job, Parcel):
+                self._send(job, outcome)
+            elif not self._holds_back(job) and remote.removing.fault is None:
+                remote.request([functools.partial(_delete, job)], remote.removing)
+        except (RemoteFault, PreheatWarning) as error:
+            if isinstance(error, PreheatWarning):
+                # With `strict`, it belongs on the thread that waits for us.
+                self._warning = error
+            if remote.writing.fault is not None:
+                return
+            if isinstance(job, Parcel):
+                self._set_aside(job, outcome.fault or RemoteFault(Cause.ERROR, str(error)))
         with self._changed:
-            self._stop()
+            self._waiting.popleft()
+
+    def _holds_back(self, key: str) -> bool:
+        with self._changed:
+            if is_held := any(_group(it.key) == _group(key) for it in self._refused):
+                self._held_back.append(key)
+        return is_held
+
+    def _set_aside(self, parcel: Parcel, fault: RemoteFault) -> None:
+        with self._changed:
+            # The records of one compile share their blobs, and one that is too large fails them all.
+            self._refusals += not any(parcel.blobs.keys() & it.blobs.keys() for it in self._refused)
+            if sum(it.size for it in self._refused) < MAX_WAITING_BYTES:
+                self._refused.append(parcel)
+        self._until_retry.begin(fault)
+        if self._refusals >= _MOST_REFUSALS:
+            self._refusals = 0
+            self._remote.writing.begin(fault)
 
     def _stop(self) -> None:
         self._running = False
         self._changed.notify_all()
 
-    def _send(self, job: Parcel | str) -> None:
+    def _send(self, parcel: Parcel, rest: Rest) -> None:
         remote = self._remote
-        if isinstance(job, str):
-            remote.request([functools.partial(_delete, job)], remote.writing)
-            return
-        self._put_all({key: data for key, data in job.blobs.items() if key not in self._sent} | dict(job.signatures))
-        self._sent.update(job.blobs)
-        self._put_all({job.key: job.data})
+        blobs = {key: data for key, data in parcel.blobs.items() if key not in self._sent}
+        self._put_all(blobs | dict(parcel.signatures), rest)
+        self._sent.update(parcel.blobs)
+        self._put_all({parcel.key: parcel.data}, rest)
         if hasattr(remote.store(), "touch"):
-            remote.request([job.secure], remote.writing)
+            remote.request([parcel.secure], rest)
+        self._refusals = 0
+        if remote.writing.fault is None:
+            remote.writing.end()
         Counters.get().add_remote(uploads=1)
 
-    def _put_all(self, objects: Mapping[str, bytes]) -> None:
+    def _put_all(self, objects: Mapping[str, bytes], rest: Rest) -> None:
         jobs = [functools.partial(_put, key, data) for key, data in objects.items()]
-        self._remote.request(jobs, self._remote.writing, sum(map(len, objects.values())) / SLOWEST_BYTES_PER_SECOND)
+        self._remote.request(jobs, rest, sum(map(len, objects.values())) / SLOWEST_BYTES_PER_SECOND)

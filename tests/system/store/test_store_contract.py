@@ -8,7 +8,8 @@ import pytest
 from preheat.store import MemoryStore, StoreError, open_store
 
 
-@pytest.fixture(params=["memory", "directory", "redis", "s3"])
+# The last three are skipped unless their programs are on PATH.
+@pytest.fixture(params=["memory", "directory", "redis", "cluster", "sentinel", "s3", "valkey", "seaweedfs", "azurite"])
 def store(request, empty_remote, machines):
     if request.param == "memory":
         return MemoryStore()

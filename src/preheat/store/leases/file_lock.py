@@ -44,6 +44,10 @@ class FileLock:
                 return file.read(16), os.fstat(file.fileno()).st_mtime_ns
         except FileNotFoundError:
             return _FAILED, 0
+        except PermissionError:
+            # Another user has only just made it, or has a release that leaves it under that user's umask.
+            info = self._file(turn).stat()
+            return {0: b"", len(_CLEAN): _CLEAN}.get(info.st_size, _FAILED), info.st_mtime_ns
 
     def _is_alive(self, turn: int, beat: int) -> bool:
         if self._last_beat != (turn, beat):
@@ -66,7 +70,8 @@ class FileLock:
                 return Claim.BUSY
             last += 1
             try:
-                os.close(os.open(self._file(last), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644))
+                with open(os.open(self._file(last), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+                    self._store.share(file.fileno())
             except FileExistsError:
                 self._awaited = self._awaited or last
                 continue

@@ -57,6 +57,20 @@ class AwsSetup:
         self._credentials()
         return config, self._credentials
 
+    def authorities(self) -> str | None:
+        """Returns the certificates in ``AWS_CA_BUNDLE``, or else in the profile's ``ca_bundle``, as PEM."""
+        if not (file := _variable("AWS_CA_BUNDLE") or self._profile_settings().get("ca_bundle")):
+            return None
+        try:
+            # A bundle's comments may be in any encoding.
+            with open(os.path.expanduser(file), encoding="ascii", errors="ignore") as stream:
+                text = stream.read()
+        except OSError as error:
+            raise StoreError(f"cannot read the AWS CA bundle {file}: {error.strerror}") from None
+        if "BEGIN CERTIFICATE" not in text:
+            raise StoreError(f"the AWS CA bundle {file} holds no certificate in PEM form")
+        return text
+
     def _profile_settings(self) -> dict[str, Any]:
         try:
             return {} if self._session is None else dict(self._session.get_scoped_config())
@@ -81,14 +95,17 @@ class AwsSetup:
         }
 
 
-def region_of(bucket: str, endpoint: str | None, timeout: float) -> str | None:
+def region_of(bucket: str, endpoint: str | None, timeout: float, authorities: str | None) -> str | None:
     """Returns a bucket's region, or None. S3 names it in its answer to any request, even a refused one."""
+    import ssl
     import urllib.error
     import urllib.request
 
     request = urllib.request.Request(f"{(endpoint or 'https://s3.amazonaws.com').rstrip('/')}/{bucket}", method="HEAD")
     try:
-        answer = urllib.request.urlopen(request, timeout=timeout)
+        answer = urllib.request.urlopen(
+            request, timeout=timeout, context=ssl.create_default_context(cadata=authorities)
+        )
     except urllib.error.HTTPError as refusal:
         answer = refusal
     except OSError:

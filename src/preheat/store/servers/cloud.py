@@ -1,5 +1,7 @@
 """A store in S3, Google Cloud Storage or Azure Blob Storage: one object per key, under ``<prefix>/v1/``."""
 
+# ruff: noqa: E402
+
 from __future__ import annotations
 
 import contextlib
@@ -7,10 +9,15 @@ import datetime
 import functools
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlsplit
+
+# obstore's threads are shared by the whole process, and a forked child has none of them. If the program has imported
+# obstore itself, that may have been before a fork, so no process is known to have them.
+_pid_with_threads = None if "obstore" in sys.modules else os.getpid()
 
 import obstore.exceptions
 import obstore.store
@@ -31,9 +38,6 @@ _REFUSED_CREDENTIALS = re.compile(
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound")
 _UNREACHABLE = re.compile(r"Connection refused|Connection reset|dns error|invalid peer certificate|kind: Connect")
 _NONSENSE = re.compile(r"invalid (list |XML )?response|Invalid\w*Response|Parse\(|kind: Decode|[Hh]eader|Body", re.I)
-
-# obstore's threads are shared by the whole process, and a forked child has none of them.
-_importing_pid = os.getpid()
 
 
 def _fault(error: Exception) -> Exception:
@@ -61,7 +65,8 @@ def _fault(error: Exception) -> Exception:
 class CloudStore:
     """A store in a bucket. The URL's options are obstore's own for that service, and ``profile`` for S3."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, is_relay: bool = False) -> None:
+        self._direct_pid = os.getpid() if is_relay else _pid_with_threads
         self._url = url
         self._timeout = timeout
         self._client: Any = None
@@ -78,13 +83,13 @@ class CloudStore:
         self._aws = aws.AwsSetup(self._options) if self._relay() is None and self._scheme == "s3" else None
 
     def _relay(self) -> Any:
-        """Returns the process that makes the requests of a forked child, or None if this process is no such child."""
-        if (pid := os.getpid()) == _importing_pid:
+        """Returns the process that makes this one's requests, or None if obstore is sure to work here."""
+        if (pid := os.getpid()) == self._direct_pid:
             return None
         if pid not in self._relays:
             from preheat.store.servers.relay import Relay
 
-            self._relays[pid] = Relay(functools.partial(CloudStore, self._url, self._timeout))
+            self._relays[pid] = Relay(functools.partial(CloudStore, self._url, self._timeout, is_relay=True))
         return self._relays[pid]
 
     def _connect(self) -> Any:
@@ -93,7 +98,9 @@ class CloudStore:
         self._endpoint = config.get("endpoint")
         timeout, pause = datetime.timedelta(seconds=self._timeout), datetime.timedelta(milliseconds=50)
         # Plain HTTP is used only for an endpoint that the user has written that way.
-        client_options = {"timeout": timeout, "connect_timeout": timeout, "allow_http": True}
+        client_options: dict[str, object] = {"timeout": timeout, "connect_timeout": timeout, "allow_http": True}
+        if self._aws is not None and (authorities := self._aws.authorities()):
+            client_options["root_certificate"] = authorities
         retries = {
             "max_retries": 2,
             "retry_timeout": timeout,
@@ -127,7 +134,8 @@ class CloudStore:
         """Switches to the bucket's own region, once, as the AWS tools do. Returns whether to try the request again."""
         with self._lock:
             if self._region is None:
-                self._region = aws.region_of(self._bucket, self._endpoint, self._timeout) or ""
+                authorities = self._aws.authorities() if self._aws else None
+                self._region = aws.region_of(self._bucket, self._endpoint, self._timeout, authorities) or ""
                 self._client = None if self._region else self._client
             return self._client is not failed
 

@@ -2,7 +2,7 @@
 
 Each object is a string, ``<prefix>:v1:<key>``. A set, ``<prefix>:v1:<kind>/<group>``, names the objects of a group, so
 that a lookup scans nothing. Blobs are only ever read by name, and have no sets. Everything expires, counted from when
-it was last written or read.
+it was last written or read, and no client shortens the time that another has given.
 """
 
 from __future__ import annotations
@@ -11,14 +11,13 @@ import contextlib
 import itertools
 import os
 import re
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from preheat.counters import Cause
 from preheat.errors import RemoteFault, StoreError
@@ -26,16 +25,41 @@ from preheat.settings import parse_seconds
 from preheat.store.base import Item, checked, is_key
 from preheat.store.leases.lease import Claim, Lock
 from preheat.store.objects import BLOBS
+from preheat.store.servers import redis_clients
 
 DEFAULT_EXPIRY = "30d"
 _PAGE = 1000
+# An expiry that has this share of its time left is not worth a request to renew it.
+_FRESH = 0.99
+# No server can be set to refuse values below this size.
+_ALWAYS_FITS = 2**20
+_IS_A_CLUSTER = "it is a Redis Cluster; begin its URL with redis+cluster://, or rediss+cluster:// for TLS"
 _KNOWN_ERRORS = {
     "maxmemory": "it is out of memory",
     "read only": "it is a read-only replica",
     "db index": "there is no such database",
-    "cluster": "Redis Cluster is not supported",
-    "hash to the same slot": "Redis Cluster is not supported",
+    "clusterdown": "the cluster is down",
+    "moved": _IS_A_CLUSTER,
+    "cluster": _IS_A_CLUSTER,
+    "hash to the same slot": _IS_A_CLUSTER,
+    "unknown command": "it lacks a command; a sentinel's URL begins with redis+sentinel://",
 }
+_DENIED_COMMAND = re.compile(r"run the '([a-z|]+)' command")
+_COMMANDS = (
+    "get",
+    "set",
+    "del",
+    "exists",
+    "sadd",
+    "srem",
+    "sscan",
+    "scan",
+    "strlen",
+    "pttl",
+    "pexpire",
+    "eval",
+    "xread",
+)
 _NETWORK_ERRORS = re.compile(r"Connection refused|Name or service not known|certificate verify failed|SSL", re.I)
 
 # KEYS: the lease, and the stream of its endings. ARGV: our token, the expiry, the last ending that we have seen.
@@ -57,15 +81,27 @@ return {'BUSY', last, redis.call('PTTL', KEYS[1])}
 _RENEW = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end"
 _RELEASE = """
 if redis.call('GET', KEYS[1]) == ARGV[1] then
-    redis.call('DEL', KEYS[1])
+    redis.call('PEXPIRE', KEYS[1], 0)
     redis.call('XADD', KEYS[2], 'MAXLEN', 64, '*', 'end', ARGV[2])
-    redis.call('EXPIRE', KEYS[2], 600)
+    redis.call('PEXPIRE', KEYS[2], 600000)
 end
 """
 
 
 def _fault(error: Exception) -> Exception:
-    if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
+    if isinstance(error, redis.exceptions.RedisClusterException):
+        if "Cluster mode is not enabled" in str(error):
+            return RemoteFault(Cause.ERROR, "failed: it is not a cluster; leave +cluster out of its URL")
+        cause = error.__cause__
+        return _fault(cause) if isinstance(cause, Exception) else RemoteFault(Cause.REFUSED, "cannot be reached")
+    if isinstance(error, redis.sentinel.MasterNotFoundError):
+        return RemoteFault(Cause.REFUSED, "cannot be reached: no sentinel that answers knows a master of that name")
+    if isinstance(error, redis.exceptions.NoPermissionError):
+        # Only a name of our own is repeated, since no message quotes a server.
+        found = _DENIED_COMMAND.search(str(error))
+        what = f"the command {found[1].upper()}" if found and found[1] in _COMMANDS else "a command or a key"
+        return RemoteFault(Cause.CREDENTIALS, f"does not allow this user {what}")
+    if isinstance(error, redis.AuthenticationError):
         return RemoteFault(Cause.CREDENTIALS, "refused the credentials")
     if isinstance(error, redis.TimeoutError):
         return TimeoutError("Redis did not answer in time")
@@ -95,21 +131,16 @@ class RedisStore:
     def __init__(self, url: str, timeout: float, readonly: bool = False) -> None:
         self._timeout = timeout
         self._readonly = readonly
-        self._blocking_clients: dict[float, Any] = {}
+        # By the seconds for which their reads may block.
+        self._made: dict[float, Any] = {}
+        self._making = threading.Lock()
         try:
             parts = urlsplit(url)
             options = dict(parse_qsl(parts.query))
             expiry, prefix = options.pop("expire", DEFAULT_EXPIRY), options.pop("prefix", "preheat")
-            # A password with a bare slash would have its first part taken for the host, and sent to a name server.
-            if not parts.hostname or parts.fragment or not re.fullmatch(r"/?\d*", parts.path):
-                raise ValueError
-            self._url = parts._replace(query=urlencode(options)).geturl()
-            self._client = self._connect(timeout)
-            self._client.connection_pool.connection_class(**self._client.connection_pool.connection_kwargs)
+            self._clients = redis_clients.Clients(parts, options)
         except (ValueError, TypeError, redis.RedisError):
-            raise StoreError(
-                "expected redis://[USER:PASSWORD@]HOST[:PORT][/DB][?OPTIONS], with the password percent-encoded"
-            ) from None
+            raise redis_clients.malformed(url) from None
         try:
             self._expiry_ms = max(1, round(1000 * parse_seconds(expiry)))
         except ValueError as error:
@@ -118,57 +149,101 @@ class RedisStore:
             raise StoreError("the option prefix takes letters, digits and _ . : -")
         self._prefix = f"{prefix}:v1:"
 
-    def _connect(self, timeout: float) -> Any:
-        # One more try, for a connection that was dropped while it lay idle.
-        retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
-        return redis.Redis.from_url(
-            self._url, socket_timeout=timeout, socket_connect_timeout=timeout, retry=retry, protocol=2
-        )
+    def _client(self, blocking: float = 0.0) -> Any:
+        if blocking not in self._made:
+            with self._making:
+                if blocking not in self._made:
+                    self._made[blocking] = self._clients.make(self._timeout, blocking)
+        return self._made[blocking]
+
+    def _pipeline(self) -> Any:
+        # No transaction, which a cluster and some proxies lack.
+        return self._client().pipeline(transaction=False)
+
+    def _names(self, key: str) -> list[str]:
+        """Returns the name of an object, and that of its group's set if it has one."""
+        return list(filter(None, (self._prefix + checked(key), self._index(key))))
+
+    def _set_expiries(self, milliseconds: dict[str, int]) -> None:
+        if milliseconds:
+            commands = self._pipeline()
+            for name, left in milliseconds.items():
+                commands.pexpire(name, left)
+            # A replica, or a user who may only read, refuses this.
+            commands.execute(raise_on_error=False)
 
     def _index(self, key: str) -> str | None:
         return None if key.startswith(f"{BLOBS}/") else self._prefix + key.rpartition("/")[0]
 
     def get(self, key: str) -> bytes | None:
-        name = self._prefix + checked(key)
+        names = self._names(key)
         with _translated():
-            commands = self._client.pipeline(transaction=False).get(name)
-            for each in () if self._readonly else filter(None, (name, self._index(key))):
-                commands.pexpire(each, self._expiry_ms)
-            # A replica, or a user who may only read, refuses the rest.
-            data = commands.execute(raise_on_error=False)[0]
+            commands = self._pipeline()
+            commands.get(names[0])
+            for name in () if self._readonly else names:
+                commands.pttl(name)
+            data, *times = commands.execute(raise_on_error=False)
             if not isinstance(data, bytes | None):
                 raise data if isinstance(data, Exception) else TypeError()
+            ageing = (it for it, left in zip(names, times, strict=False) if self._is_ageing(left))
+            self._set_expiries(dict.fromkeys(ageing, self._expiry_ms))
             return data
 
+    def _is_ageing(self, left: object) -> bool:
+        # A user who may not ask gets an error in place of the time. Below 0, the key is gone or never expires.
+        return not isinstance(left, int) or 0 <= left < _FRESH * self._expiry_ms
+
     def put(self, key: str, data: bytes) -> None:
-        name = self._prefix + checked(key)
-        with _translated():
-            # The object before its name, and no transaction, which some proxies lack.
-            commands = self._client.pipeline(transaction=False).set(name, data, px=self._expiry_ms)
-            if index := self._index(key):
-                commands.sadd(index, key).pexpire(index, self._expiry_ms)
-            commands.execute()
+        names = self._names(key)
+        with _translated(), self._too_large_noticed(len(data)):
+            commands = self._pipeline()
+            for name in names:
+                commands.pttl(name)
+            # The object before its name.
+            commands.set(names[0], data, px=self._expiry_ms)
+            for index in names[1:]:
+                commands.sadd(index, key)
+                commands.pexpire(index, self._expiry_ms)
+            answers = commands.execute(raise_on_error=False)
+            if error := next((it for it in answers[len(names) :] if isinstance(it, Exception)), None):
+                raise error
+            before = zip(names, answers, strict=False)
+            self._set_expiries({it: left for it, left in before if isinstance(left, int) and left > self._expiry_ms})
+
+    @contextlib.contextmanager
+    def _too_large_noticed(self, size: int) -> Iterator[None]:
+        """Tells a value that is too large from an outage. Redis answers both by closing the connection."""
+        try:
+            yield
+        except (redis.ConnectionError, redis.ResponseError) as error:
+            if size < _ALWAYS_FITS or not (isinstance(error, redis.ConnectionError) or "bulk length" in str(error)):
+                raise
+            self._client().get(f"{self._prefix}absent")
+            limits = "proto-max-bulk-len and client-query-buffer-limit"
+            raise RemoteFault(Cause.ERROR, f"refused a value of {size / 10**6:.1f} MB; see its {limits}") from None
 
     def delete(self, key: str) -> None:
         name = self._prefix + checked(key)
         with _translated():
-            commands = self._client.pipeline(transaction=False).delete(name)
-            if index := self._index(key):
-                commands.srem(index, key)
+            commands = self._pipeline()
+            commands.delete(name)
             commands.execute()
+            # Only then its name: a record that a user may not delete must stay in sight.
+            if index := self._index(key):
+                self._client().srem(index, key)
 
     def list(self, group: str) -> list[str]:
         if (index := self._index(checked(f"{group}/x"))) is None:
             return sorted(item.key for item in self._matching(f"{group}/*"))
         with _translated():
-            keys = sorted({key.decode() for key in self._client.sscan_iter(index, count=_PAGE)})
-            commands = self._client.pipeline(transaction=False)
+            keys = sorted({key.decode() for key in self._client().sscan_iter(index, count=_PAGE)})
+            commands = self._pipeline()
             for key in keys:
                 commands.exists(self._prefix + key)
             present = dict(zip(keys, commands.execute(), strict=True))
             if (expired := [key for key in keys if not present[key]]) and not self._readonly:
                 with contextlib.suppress(redis.ResponseError):
-                    self._client.srem(index, *expired)
+                    self._client().srem(index, *expired)
             return [key for key in keys if present[key]]
 
     def scan(self, kind: str = "") -> Iterator[Item]:
@@ -178,13 +253,14 @@ class RedisStore:
         # SCAN may give a key twice.
         seen: set[str] = set()
         with _translated():
-            names = self._client.scan_iter(self._prefix + pattern, count=_PAGE)
+            names = self._client().scan_iter(self._prefix + pattern, count=_PAGE)
             while page := [name.decode(errors="replace") for name in itertools.islice(names, _PAGE)]:
                 keys = sorted(set(filter(is_key, (name.removeprefix(self._prefix) for name in page))) - seen)
                 seen.update(keys)
-                commands = self._client.pipeline(transaction=False)
+                commands = self._pipeline()
                 for key in keys:
-                    commands.strlen(self._prefix + key).pttl(self._prefix + key)
+                    commands.strlen(self._prefix + key)
+                    commands.pttl(self._prefix + key)
                 answers = commands.execute()
                 for key, size, left in zip(keys, answers[::2], answers[1::2], strict=True):
                     # -2 is for a key that has just gone.
@@ -192,15 +268,15 @@ class RedisStore:
                         yield Item(key, size, time.time() - max(0, self._expiry_ms - left) / 1000)
 
     def lock(self, name: str, expiry: float) -> Lock:
-        if expiry not in self._blocking_clients:
-            self._blocking_clients[expiry] = self._connect(self._timeout + expiry)
-        return _RedisLock(self._blocking_clients[expiry], f"{self._prefix}lease:{name}", expiry)
+        # The braces put a lease and its stream on one node. Elsewhere the name stays as every release has it.
+        name = f"{{{name}}}" if self._clients.kind == "cluster" else name
+        return _RedisLock(lambda: self._client(blocking=expiry), f"{self._prefix}lease:{name}", expiry)
 
 
 class _RedisLock:
     """A key that expires unless its holder renews it. Waiters block on a stream, so that one ending wakes them all."""
 
-    def __init__(self, client: Any, name: str, expiry: float) -> None:
+    def __init__(self, client: Callable[[], Any], name: str, expiry: float) -> None:
         self._client = client
         self._name, self._endings = name, f"{name}:endings"
         self._expiry_ms = max(1, round(1000 * expiry))
@@ -209,7 +285,7 @@ class _RedisLock:
         self._expires_in = 0.0
 
     def _run(self, script: str, *arguments: object) -> Any:
-        return self._client.eval(script, 2, self._name, self._endings, self._token, *arguments)
+        return self._client().eval(script, 2, self._name, self._endings, self._token, *arguments)
 
     def claim(self) -> Claim:
         with _translated():
@@ -221,7 +297,7 @@ class _RedisLock:
         with _translated():
             # Never 0, which would block for ever.
             block = 1 + int(1000 * min(seconds, self._expires_in))
-            self._client.xread({self._endings: self._last_ending}, count=1, block=block)
+            self._client().xread({self._endings: self._last_ending}, count=1, block=block)
 
     def renew(self) -> None:
         with _translated():
