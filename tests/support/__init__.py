@@ -146,7 +146,8 @@ class Project:
         if not compiler:
             environment |= {"PATH": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self.root)}
         for name, value in ({"dir": self.store, "strict": 1} | variables).items():
-            environment[f"PREHEAT_{name.upper()}" if name.islower() else name] = str(value)
+            is_setting = name.islower() and name != "no_proxy"
+            environment[f"PREHEAT_{name.upper()}" if is_setting else name] = str(value)
         return environment
 
     def run(self, *argv, compiler=True, check=True, dynamo=True, **variables):
