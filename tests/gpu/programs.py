@@ -84,6 +84,11 @@ def graph(compile, device):
     return lambda: f(x.add_(1)).clone()
 
 
+def graph_autotuned(compile, device):
+    f, x = compile(lambda x: x.exp() - 1, mode="max-autotune"), data(200).to(device)
+    return lambda: f(x.mul_(0.5)).clone()
+
+
 def graph_training(compile, device):
     return _training(Classifier(), torch.arange(48) % 20, compile, device, mode="reduce-overhead")
 

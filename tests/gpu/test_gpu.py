@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 from programs import ABOUT_INDICES
+from support import finish
 
 # In the order in which they run, since a process keeps its imports.
 LEAN = ["softmax", "dynamic", "misaligned", "devices_passed_on", "training", "convolution", "descent"]
-GRAPHS = ["graph", "graph_training", "graph_decoding"]
+GRAPHS = ["graph", "graph_autotuned", "graph_training", "graph_decoding"]
 MOVABLE = [*LEAN, *GRAPHS, "optimizer"]
 OWN_KERNELS = ["own_kernel", "own_kernel_autotuned", "own_kernel_in_operator"]
 ALL = [*MOVABLE, "dynamic_launcher", *OWN_KERNELS, *ABOUT_INDICES]
@@ -71,7 +72,7 @@ def test_compile_does_tune(cold, name):
 
 
 @pytest.mark.usefixtures("stand_in")
-@pytest.mark.parametrize(("name", "graphs"), [("graph", 1), ("graph_training", 2), ("graph_decoding", 2)])
+@pytest.mark.parametrize(("name", "graphs"), list(zip(GRAPHS, (1, 1, 2, 2), strict=True)))
 def test_cuda_graphs_are_replayed(warm, name, graphs):
     kinds = collections.Counter(event[0] for event in warm[name].traces[-1])
     assert (kinds["graph launch"], kinds["launch"], kinds["begin capture"]) == (graphs, 0, 0)
@@ -140,6 +141,45 @@ def test_two_ranks_compile_a_graph_once_and_its_tuning_reaches_an_empty_machine(
     assert served == ["{'compiles': 1}", "{'direct_hits': 1}"]
     elsewhere = machine.run("softmax", store=tmp_path / "empty", compiler=False, **shared)["softmax"]
     assert (elsewhere.served, elsewhere.launches(0)) == ({"direct_hits": 1}, 1)
+
+
+@pytest.fixture(scope="module")
+def reports(machine, store, cold):
+    if machine.is_real:
+        pytest.skip("needs the stand-in, whose clock can be read")
+    run = finish(machine.start("reported.py", store=machine.copy_of(store), compiler=False)).succeeded()
+    assert "stand-in:" not in run.stderr and "Failed to" not in run.stderr
+    return run.json
+
+
+def test_report_does_not_start_cuda(reports):
+    assert reports["on_cpu"] == {"operators": 2, "started_cuda": False}
+
+
+@pytest.mark.parametrize("name", ["softmax", "training", "graph", "graph_training"])
+def test_report_times_graphs_on_the_gpu(reports, name):
+    """On the stand-in only Triton's kernels take time, a tenth of a second or more each, and all are in the graphs."""
+    shown = reports[name]
+    assert shown["hits"] == 1 and shown["calls"] == [4, 4 * ("training" in name)]
+    # torch announces the call that records a CUDA graph as a compile.
+    timed_calls = 3 if name in GRAPHS else 4
+    assert shown["forward"] + shown["backward"] == pytest.approx(shown["clock"] * timed_calls / 4, abs=0.05)
+    assert shown["forward"] >= 0.3 and (shown["backward"] >= 0.3) == ("training" in name)
+    assert shown["notes"] == ["Times are the GPU's, on the current stream. Work on other streams is left out."]
+
+
+def test_report_times_eager_operators_by_the_same_clock(reports):
+    assert reports["eager"] == pytest.approx({"tests::slow": 100}, abs=0.05)
+
+
+def test_report_leaves_the_program_s_own_capture_whole_and_says_that_it_is_not_measured(reports):
+    shown = reports["own_capture"]
+    assert shown["value"] == 20 and "value = x.item()" in shown["lines"] and "x.add_(1)" not in shown["lines"]
+    assert any("captures and replays by itself" in note for note in shown["notes"])
+
+
+def test_forked_child_touches_no_event_of_its_parent_s_report(reports):
+    assert reports["fork"] == pytest.approx({"status": 0, "seconds": 200}, abs=0.05)
 
 
 def test_miss_with_no_compiler_runs_eagerly(machine, tmp_path):

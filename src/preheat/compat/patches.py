@@ -146,11 +146,13 @@ BUILD_PROBE = _at("torch._inductor.cpu_vec_isa:VecISA.check_build")
 # While the header is precompiled beside the first trace. It acts on that thread alone.
 RUN_COMPILER = _at("torch._inductor.cpp_builder:CppBuilder.build")
 
-# While a report is taken: they pause it for a compile, or for the program's own profiler.
+# While a report is taken: they pause it for a compile, the program's own profiler, or a CUDA graph's capture.
 ANNOUNCE_COMPILE = _at("torch._dynamo.callback:CompilationCallbackHandler.install_callbacks")
 PREPARE_PROFILER = _at("torch.autograd.profiler:_prepare_profiler")
 ENABLE_PROFILER = _at("torch.autograd.profiler:_enable_profiler")
 DISABLE_PROFILER = _at("torch.autograd.profiler:_disable_profiler")
+BEGIN_CAPTURE = _at("torch.cuda.graphs:CUDAGraph.capture_begin")
+END_CAPTURE = _at("torch.cuda.graphs:CUDAGraph.capture_end")
 
 # In a sandbox: torch's own caches are kept in memory. The last is the base class of any that a library adds.
 CACHE_BACK_ENDS = {

@@ -88,19 +88,19 @@ class WorkLedger:
 
         Those are added to their own totals here.
         """
+        inner = self._marked_time(event, batch) if self._has_marks or not event.name.startswith("aten::") else 0
+        return max(0, batch.nanoseconds(event) - inner)
 
-        def marked(parent: Any) -> int:
-            nanoseconds = 0
-            for child in parent.children:
-                if child.name.startswith((GRAPH, COMPILING, NODE)):
-                    self._visit(child, batch)
-                    nanoseconds += child.duration_time_ns
-                else:
-                    nanoseconds += marked(child)
-            return nanoseconds
-
-        inner = marked(event) if self._has_marks or not event.name.startswith("aten::") else 0
-        return max(0, int(event.duration_time_ns) - inner)
+    def _marked_time(self, parent: Any, batch: Batch) -> int:
+        # As a closure this would be in a cycle with the batch, whose CUDA events must be freed before any fork.
+        nanoseconds = 0
+        for child in parent.children:
+            if child.name.startswith((GRAPH, COMPILING, NODE)):
+                self._visit(child, batch)
+                nanoseconds += batch.nanoseconds(child)
+            else:
+                nanoseconds += self._marked_time(child, batch)
+        return nanoseconds
 
     def _spend(self, site: int, name: str, event: Any, batch: Batch) -> None:
         spent, outer, self._enclosing = self.spent[site], self._enclosing, site

@@ -19,7 +19,7 @@ from preheat.notices import logger
 from preheat.process import SharedState
 from preheat.profile import live
 from preheat.replay.report_hooks import ReportHooks
-from preheat.report import profiler, result
+from preheat.report import gpu, profiler, result
 from preheat.report.causes import Causes
 from preheat.report.data import Histograms
 from preheat.report.errors import ReportError
@@ -45,6 +45,16 @@ class Reporting(SharedState):
         self.active: Measurement | None = None
         # A forked child has its parent's profiler running, which it must stop before it starts its own.
         self.has_inherited_profiler = False
+        # It cannot if that one holds CUDA events: to free them in a child ends the process.
+        self.has_inherited_events = False
+
+    def before_fork(self) -> None:
+        if self.active is not None:
+            self.active.before_fork()
+
+    def after_fork_in_parent(self) -> None:
+        if self.active is not None:
+            self.active.after_fork_in_parent()
 
     def after_fork(self) -> None:
         if self.active is not None:
@@ -60,14 +70,18 @@ class Measurement:
         self._follower = Follower(self._when_due)
         self._meter = Meter()
         self._ledger = WorkLedger(self._meter, self._follower.site_at)
+        self._captures = gpu.Captures(self._while_capturing)
         self._patches = contextlib.ExitStack()
         self._histograms: Histograms = {}
         self._notes: set[str] = set()
         self._overdue_steps = self._next_attempt = self._pauses = self._traces = 0
         self._is_profiling = self._is_yielding = self._has_marks = self._watches_dynamo = False
+        self._is_on_gpu = self._is_forking = False
 
     def start(self) -> None:
         reporting = Reporting.get()
+        if reporting.has_inherited_events:
+            raise ReportError("a report cannot begin in this child, whose parent was timing an operator on a GPU")
         if reporting.has_inherited_profiler:
             reporting.has_inherited_profiler = False
             profiler.stop()
@@ -80,6 +94,8 @@ class Measurement:
         ReportHooks.get().listener = self
         self._patches.callback(setattr, ReportHooks.get(), "listener", None)
         self._make_way_for_other_profilers()
+        self._patches.enter_context(self._captures.watching())
+        _change_clock_once_cuda_starts()
         if dynamo_if_loaded.is_loaded():
             self.watch_dynamo()
         else:
@@ -104,11 +120,33 @@ class Measurement:
         self._patches.close()
         if self._is_profiling and threading.get_ident() == self.thread:
             profiler.collect(False)
-            Reporting.get().has_inherited_profiler = True
+            Reporting.get().has_inherited_profiler, Reporting.get().has_inherited_events = True, self._is_on_gpu
         Reporting.get().active, self._is_profiling = None, False
 
+    def before_fork(self) -> None:
+        """Ends a batch that holds CUDA events, which a child could not free when it exits."""
+        if self._is_profiling and self._is_on_gpu and threading.get_ident() == self.thread and not self._pauses:
+            with self._not_following():
+                self._is_forking = self._can_restart(sys._getframe())
+                if self._is_forking:
+                    self._suspend()
+
+    def after_fork_in_parent(self) -> None:
+        if self._is_forking and threading.get_ident() == self.thread:
+            self._is_forking = False
+            self._resume()
+
+    def end_batch_soon(self) -> None:
+        self._follower.due = 0
+
+    def _can_restart(self, frame: FrameType) -> bool:
+        return not self._captures.is_any_open() and profiler.can_restart(frame)
+
     def _resume(self) -> None:
-        profiler.start()
+        self._is_on_gpu = gpu.is_in_use() and not self._captures.is_any_open()
+        if self._is_on_gpu:
+            self._notes.add("Times are the GPU's, on the current stream. Work on other streams is left out.")
+        profiler.start(self._is_on_gpu)
         with profiler.mark(_THREAD_MARK):
             self._is_profiling = self._meter.is_marking = True
         self._follower.due = time.time_ns() + BATCH_NANOSECONDS
@@ -117,7 +155,7 @@ class Measurement:
         was_profiling, self._is_profiling, self._meter.is_marking = self._is_profiling, False, False
         try:
             if was_profiling:
-                batch = profiler.stop()
+                batch = profiler.stop(self._is_on_gpu and not self._captures.is_any_open())
                 thread = next((each.start_tid for each in batch.roots if each.name == _THREAD_MARK), None)
                 self._ledger.add(batch, thread, self._has_marks or bool(self._meter.calls))
         except Exception as error:
@@ -131,9 +169,9 @@ class Measurement:
     def _when_due(self, frame: FrameType | None) -> None:
         """Starts a new batch where that is safe. Until then this is called at every step."""
         self._overdue_steps += 1
-        if frame is not None and not self._is_yielding and time.time_ns() > self._next_attempt:
+        if frame is not None and not (self._is_yielding or self._is_forking) and time.time_ns() > self._next_attempt:
             self._next_attempt = time.time_ns() + _RETRY_NANOSECONDS
-            if profiler.can_restart(frame):
+            if self._can_restart(frame):
                 self._suspend()
                 if not profiler.is_running():
                     self._resume()
@@ -171,6 +209,27 @@ class Measurement:
             if is_following and Reporting.get().active is self:
                 sys.settrace(self._follower.trace)
 
+    def _is_measuring_here(self) -> bool:
+        # A GPU's backward runs on a thread of autograd's, which inherits the profiler while the caller waits.
+        is_ours = threading.get_ident() == self.thread or (profiler.is_in_backward() and profiler.is_running())
+        return is_ours and not self._pauses
+
+    @contextlib.contextmanager
+    def _while_capturing(self) -> Iterator[None]:
+        """Leaves out what a thread puts into a CUDA graph, since none of it runs then."""
+        if not self._is_measuring_here():
+            yield
+            return
+        if self._meter.is_marking and not profiler.is_in_backward():
+            self._notes.add("The CUDA graphs that the program captures and replays by itself were not measured.")
+        profiler.collect(False)
+        self._pauses = 1
+        try:
+            yield
+        finally:
+            profiler.collect(True)
+            self._pauses = 0
+
     def on_graph_call(
         self, program: str, caller: FrameType, inputs: Sequence[Any], run: Callable[[], Sequence[Any]]
     ) -> Sequence[Any]:
@@ -179,7 +238,7 @@ class Measurement:
     @contextlib.contextmanager
     def on_own_work(self) -> Iterator[None]:
         """Pauses the measuring. What is run in order to trace, compile or load is not the program's work."""
-        if self._pauses or threading.get_ident() != self.thread:
+        if not self._is_measuring_here():
             yield
             return
         started, traces = time.perf_counter(), self._traces
@@ -212,7 +271,7 @@ class Measurement:
 
         @contextlib.contextmanager
         def compiling(owner: Any, trigger: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-            is_stock, started = not self._pauses and threading.get_ident() == self.thread, time.time()
+            is_stock, started = self._is_measuring_here(), time.time()
             is_trace, graphs = trigger.name == "DYNAMO", len(ReportHooks.get().figures)
             frame = ReportHooks.get().last_traced if is_trace else f"({trigger.name.lower().replace('_', ' ')})"
             try:
@@ -282,6 +341,15 @@ class Measurement:
         )
         report.ranks.append(rank)
         return report
+
+
+@process.once
+def _change_clock_once_cuda_starts() -> None:
+    def change() -> None:
+        if (active := Reporting.get().active) is not None:
+            active.end_batch_soon()
+
+    gpu.when_cuda_starts(change)
 
 
 @process.once

@@ -30,9 +30,11 @@ next_node_number = _autograd._get_sequence_nr
 is_running = _autograd._profiler_enabled
 
 
-def start() -> None:
+def start(on_gpu: bool) -> None:
+    """Starts the profiler. With ``on_gpu``, it records a CUDA event on the current stream at both ends of an event."""
+    state = _profiler.ProfilerState.KINETO_GPU_FALLBACK if on_gpu else _profiler.ProfilerState.KINETO
     details = _profiler._ExperimentalConfig(disable_external_correlation=True)
-    config = _profiler.ProfilerConfig(_profiler.ProfilerState.KINETO, True, False, False, False, False, details)
+    config = _profiler.ProfilerConfig(state, True, False, False, False, False, details)
     # Unless it is told otherwise when it is first used, Kineto prints a line at each start and stop.
     was_set = "KINETO_LOG_LEVEL" in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -45,8 +47,13 @@ def start() -> None:
     _autograd._enable_profiler(config, _CPU, {_profiler.RecordScope.FUNCTION, _profiler.RecordScope.BACKWARD_FUNCTION})
 
 
-def stop() -> Batch:
-    return Batch(_autograd._disable_profiler())
+def stop(on_gpu: bool = False) -> Batch:
+    """Stops the profiler. With ``on_gpu``, the batch's times are read from the CUDA events."""
+    return Batch(_autograd._disable_profiler(), on_gpu)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def can_restart(frame: FrameType) -> bool:
@@ -54,7 +61,7 @@ def can_restart(frame: FrameType) -> bool:
 
     An event that began before a restart and ended after it would write to memory that torch has freed.
     """
-    if torch._C._current_graph_task_id() != -1:
+    if is_in_backward():
         return False
     rewritten = dynamo_if_loaded.rewritten_code()
     for code in (each.f_code for each in stack_of(frame)):
@@ -80,16 +87,23 @@ def operators_in(event: Any) -> int:
 class Batch:
     """The events between one start and stop."""
 
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: Any, on_gpu: bool) -> None:
         self.roots = result.experimental_event_tree()
         self.uncounted: set[str] = set()
         self._result = result
+        self._on_gpu = on_gpu
         self._may_have_flops: dict[str, bool] = {}
 
     @functools.cached_property
     def _details(self) -> dict[int, Any]:
         """The profiler's flat events by id. They hold lists of numbers, such as strides, that the tree lacks."""
         return {each.correlation_id(): each for each in self._result.events()}
+
+    def nanoseconds(self, event: Any) -> int:
+        """Returns how long an event took. On a GPU, this waits until the work that it queued has run."""
+        # It is negative if the two CUDA events cannot be compared.
+        microseconds = self._details[event.correlation_id].cuda_elapsed_us() if self._on_gpu else -1
+        return int(event.duration_time_ns if microseconds < 0 else microseconds * 1000)
 
     def _arguments(self, event: Any) -> list[Any]:
         def shape(value: Any) -> Any:

@@ -7,19 +7,21 @@
 #include <dlfcn.h>
 #include <driver_types.h>
 #include <elf.h>
+#include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define DEVICE_BASE 0x500000000000ull
 #define ARENA (16ull << 30)
 #define OK(name) int name() { return 0; }
 #define HANDLE(name) int name(void **out) { *out = calloc(1, 16); return 0; }
 
-enum { INVALID = 1, NO_MEMORY = 2, BAD_DEVICE = 101, BAD_IMAGE = 200, NO_BINARY = 209, NO_FILE = 301,
-       BAD_HANDLE = 400, LAUNCH_FAILED = 719, UNSUPPORTED = 801 };
+enum { INVALID = 1, NO_MEMORY = 2, NOT_STARTED = 3, BAD_DEVICE = 101, BAD_IMAGE = 200, NO_BINARY = 209, NO_FILE = 301,
+       BAD_HANDLE = 400, LAUNCH_FAILED = 719, UNSUPPORTED = 801, SPOILT_CAPTURE = 901, CAPTURED_EVENT = 907 };
 enum { LOAD, LAUNCH, NATIVE, COPY, SET, BEGIN_CAPTURE, END_CAPTURE, GRAPH_LAUNCH };
 
 typedef struct { char *image; size_t size; int device; } Module;
@@ -40,6 +42,8 @@ static uint64_t used;
 static __thread int current;
 static void *capturing;
 static uint64_t captures;
+static int is_spoilt;
+static pid_t owner;
 
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 static int capability(void) { return setting("STANDIN_CC", 90); }
@@ -157,12 +161,23 @@ OK(cudaFree) OK(cudaHostRegister) OK(cudaHostUnregister)
 HANDLE(cudaStreamCreate) HANDLE(cudaStreamCreateWithFlags) HANDLE(cudaStreamCreateWithPriority)
 HANDLE(cudaEventCreate) HANDLE(cudaEventCreateWithFlags) HANDLE(cudaUserObjectCreate)
 OK(cudaStreamDestroy) OK(cudaStreamSynchronize) OK(cudaStreamQuery) OK(cudaStreamWaitEvent)
-OK(cudaEventQuery) OK(cudaEventSynchronize) OK(cudaThreadExchangeStreamCaptureMode)
+OK(cudaEventQuery) OK(cudaThreadExchangeStreamCaptureMode)
 OK(cudaGraphDestroy) OK(cudaGraphExecDestroy) OK(cudaGraphRetainUserObject) OK(cudaUserObjectRelease)
-int cudaEventDestroy(void *event) { free(event); return 0; }
-int cudaEventRecord(double *event) { *event = standin_clock += 0.001; return 0; }
-int cudaEventRecordWithFlags(double *event) { return cudaEventRecord(event); }
-int cudaEventElapsedTime(float *out, double *from, double *to) { *out = *to - *from; return 0; }
+/* An event is of no use in a forked child, and has no time if it was recorded into a graph. */
+static int is_child(void) { return (owner = owner ?: getpid()) != getpid(); }
+static int refuse(int code) { fprintf(stderr, "stand-in: an event was misused (%d)\n", code); return code; }
+int cudaEventDestroy(void *event) { if (is_child()) return refuse(NOT_STARTED); free(event); return 0; }
+int cudaEventRecord(double *event, void *stream) {
+    if (is_child()) return refuse(NOT_STARTED);
+    *event = capturing && stream == capturing ? NAN : (standin_clock += 0.001);
+    return 0;
+}
+int cudaEventRecordWithFlags(double *event, void *stream) { return cudaEventRecord(event, stream); }
+int cudaEventSynchronize(double *event) {
+    if (capturing) return is_spoilt = 1, refuse(SPOILT_CAPTURE);
+    return isnan(*event) ? refuse(CAPTURED_EVENT) : 0;
+}
+int cudaEventElapsedTime(float *out, double *from, double *to) { return isnan(*out = *to - *from) ? refuse(CAPTURED_EVENT) : 0; }
 int cudaStreamIsCapturing(void *stream, int *status) { *status = capturing && stream == capturing; return 0; }
 int cuStreamIsCapturing(void *stream, int *status) { return cudaStreamIsCapturing(stream, status); }
 int cudaStreamGetCaptureInfo(void *stream, int *status, uint64_t *id, uint64_t *graph, void **nodes, void **edges, size_t *count) {
@@ -171,8 +186,11 @@ int cudaStreamGetCaptureInfo(void *stream, int *status, uint64_t *id, uint64_t *
     if (count) *count = 0;
     return cudaStreamIsCapturing(stream, status);
 }
-int cudaStreamBeginCapture(void *stream) { capturing = stream; return tell((Event){BEGIN_CAPTURE, .target = ++captures}); }
-int cudaStreamEndCapture(void *stream, uint64_t *graph) { capturing = 0; return tell((Event){END_CAPTURE, .target = *graph = captures}); }
+int cudaStreamBeginCapture(void *stream) { capturing = stream, is_spoilt = 0; return tell((Event){BEGIN_CAPTURE, .target = ++captures}); }
+int cudaStreamEndCapture(void *stream, uint64_t *graph) {
+    capturing = 0;
+    return tell((Event){END_CAPTURE, .target = *graph = captures}) ?: is_spoilt ? SPOILT_CAPTURE : 0;
+}
 int cudaGraphGetNodes(void *graph, void **nodes, size_t *count) { *count = !nodes; return 0; }
 int cudaGraphInstantiate(void **out, void *graph) { *out = graph; return 0; }
 int cudaGraphInstantiateWithFlags(void **out, void *graph) { *out = graph; return 0; }

@@ -102,6 +102,16 @@ def _handle(pointer):
     return 0
 
 
+def seconds():
+    """The GPU's clock."""
+    return _clock.value / 1000
+
+
+def spend(seconds):
+    """Queues work that takes this long on the GPU, and no time on the host."""
+    enqueue(lambda: setattr(_clock, "value", _clock.value + seconds * 1000))
+
+
 def is_capturing():
     return bool(_capture)
 
