@@ -91,7 +91,7 @@ WAIT = """
 import os, signal, sys, time
 signal.signal(signal.SIGUSR1, lambda *_: sys.exit(5))
 print(os.getpid(), flush=True)
-time.sleep(60)
+for _ in range(1200): time.sleep(0.05)  # A signal that comes just before a sleep is handled only after it.
 """
 
 

@@ -18,7 +18,7 @@ import torch
 
 from preheat.errors import NotReplayable
 from preheat.record.guards.paths import PathTable, as_source, escaped
-from preheat.replay.identity.fingerprint import by_name, cells, is_wrapper, literal
+from preheat.replay.identity.fingerprint import annotations_of, by_name, cells, is_wrapper, literal
 from preheat.replay.identity.origins import home_of, is_compiler, is_fixed
 from preheat.replay.identity.outline import SEQUENCES, attributes, typing_parts
 
@@ -87,7 +87,11 @@ def parts_of(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
         for index, base in enumerate(value.__mro__[1:], 1):
             yield f"{{0}}.__mro__[{index}]", base
         for name, member in vars(value).items():
-            if (
+            # Python 3.14 computes annotations at the first reading, with a function that holds the whole class.
+            if name in ("__annotate_func__", "__annotations_cache__"):
+                if name == "__annotations_cache__" and "__annotations__" in names:
+                    yield "{0}.__annotations__", member
+            elif (
                 name in names
                 or name in _READ_DIRECTLY
                 or (name.startswith("__") and (callable(member) or hasattr(member, "__get__")))
@@ -98,8 +102,10 @@ def parts_of(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
         yield from ((f"{{0}}.{name}", part) for name, part in typing_parts(value).items())
         return
     if kind is types.FunctionType:
-        for name in ("__defaults__", "__kwdefaults__", "__code__", *({"__annotations__"}.intersection(names))):
+        for name in ("__defaults__", "__kwdefaults__", "__code__"):
             yield f"{{0}}.{name}", getattr(value, name)
+        if "__annotations__" in names:
+            yield "{0}.__annotations__", annotations_of(value)
         # Dynamo goes around a compiled function's wrapper, by the marks in its __dict__.
         for name, held in () if is_wrapper(value) else cells(value).items():
             yield f"{{0}}.__closure__[{value.__code__.co_freevars.index(name)}].cell_contents", held

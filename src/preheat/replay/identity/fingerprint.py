@@ -141,6 +141,17 @@ def cells(function: types.FunctionType) -> dict[str, Any]:
     return filled
 
 
+def annotations_of(definition: Any) -> Any:
+    """Returns a class's or a function's annotations, or None if they cannot be evaluated.
+
+    From Python 3.14 they are evaluated at the first reading, and may name what exists for type checkers alone.
+    """
+    try:
+        return definition.__annotations__
+    except Exception:
+        return None
+
+
 def without_dynamo_patch(value: Any) -> Any:
     """Dynamo wraps a few of torch's own functions when it starts. A warm process has them bare."""
     while type(value) is types.FunctionType:

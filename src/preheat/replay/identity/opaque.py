@@ -29,6 +29,7 @@ from preheat.replay.identity.fingerprint import (
     IMMUTABLE_TYPE,
     NATIVE_CALLABLES,
     Fingerprinter,
+    annotations_of,
     by_name,
     cells,
     is_torch_name,
@@ -54,7 +55,7 @@ _IMPURE_NAMES = frozenset(
 )
 # Code that mentions one of these can read a module's attribute by a name that it computes.
 _COMPUTES_NAMES = frozenset({"getattr", "hasattr", "vars", "dir", "__dict__", "attrgetter", "getmembers"})
-_OF_DEFINITIONS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__wrapped__")
+_OF_DEFINITIONS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotate__", "__wrapped__")
 # What ``lru_cache`` and ``cached_property`` keep for their own use.
 _OF_WRAPPERS = ("cache_parameters", "func", "attrname", "lock")
 # Standard functions that read a class's or function's special members, which the calling code then never names.
@@ -155,6 +156,10 @@ class _Reach:
             special = [name for name in names if name.startswith("__") and name in vars(holder)]
             members = {name: vars(holder)[name] for name in special if name not in ("__dict__", "__weakref__")}
             members |= {name: getattr(holder, name, None) for name in _OF_DEFINITIONS if name in self.names}
+            if "__annotations__" in self.names:
+                members["__annotations__"] = annotations_of(holder)
+                # From Python 3.14 this function computes them, which it may have done during the compile.
+                self.code += filter(None, [getattr(getattr(holder, "__annotate__", None), "__code__", None)])
             if isinstance(holder, type) and "__subclasses__" in self.names:
                 members["__subclasses__()"] = type.__subclasses__(holder)
             self.visit_all(label, members, only_new=True)
@@ -278,7 +283,8 @@ class _Reach:
                 members["__class__"] = type(base)
                 if vars(base).get("_is_protocol"):
                     # isinstance() looks for each of these, and the code need not name them.
-                    members["__annotations__"] = tuple(vars(base).get("__annotations__", ()))
+                    required = vars(base).get("__annotations__") or sorted(vars(base).get("__protocol_attrs__", ()))
+                    members["__annotations__"] = tuple(required)
             self.hold(self.unique(name_of(base), base), base)
             self.visit_all(self.unique(name_of(base), base), members, only_new=True)
         return self.fingerprints.of(kind)
@@ -354,7 +360,7 @@ class _Reach:
             elif step.opname == "IMPORT_NAME":
                 name = importlib.util.resolve_name("." * constants[-2] + step.argval, scope.get("__package__"))
                 self.visit_import(name)
-            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 if step.argval in scope:
                     self.visit_all(home, {step.argval: scope[step.argval]}, only_new=True)
                 elif step.argval in built_in:
@@ -414,6 +420,8 @@ def _is_code(value: Any) -> bool:
 
 
 def _is_behaviour(name: str, member: Any) -> bool:
+    if name == "__annotate_func__":
+        return False  # Annotations count only where code asks for them.
     is_code = isinstance(member, types.FunctionType) or wrapped_functions(member) is not None
     # Such as a partialmethod or a callable object, which can stand for a special method.
     is_code |= (callable(member) or hasattr(type(member), "__get__")) and not (
