@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import torch
 from support import cases
 
 PROGRAMS = cases("replayed.txt")
@@ -19,6 +20,8 @@ IMPORTED_FOR = {
     "python_side_effects": "the rewritten code calls object_setattr_ignore_descriptor",
     "structured_outputs": "a guard's path leads through torch._dynamo.polyfills",
 }
+# In these versions plain torch.compile answers differently from eager itself.
+WRONG_IN = {"random_numbers": ("2.14.", "it multiplies by garbage in place of random.random()")}
 
 # Prints what a comparison with eager within a tolerance does not see.
 DETAILS = """
@@ -42,6 +45,9 @@ def details(run):
 @pytest.mark.table
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_second_run_needs_no_tracing_and_no_compiler(project, name):
+    release, fault = WRONG_IN.get(name, (None, ""))
+    if release and torch.__version__.startswith(release):
+        pytest.skip(f"this version of torch.compile is wrong here itself: {fault}")
     program = project.write(PROGRAMS[name][1]).folder / "app.py"
     program.write_text(program.read_text() + DETAILS)
     cold = project.run()

@@ -150,11 +150,20 @@ class Census:
         if path is not None and self._is_same(self.table.values[path], value):
             self.at(path, depth)
             return self.table.values[path]
-        if depth is not Depth.GUARDED:
+        if self._is_taken_for_docstring(source, value):
+            self.at(self.table.add("{0}.__code__", self.table.of_source(source.base)), Depth.WHOLE)
+        elif depth is not Depth.GUARDED:
             if literal(value) is not None and self._should_lead_somewhere(source):
                 raise NotReplayable(f"it read {source.name}, which does not give the same value again")
             self.without_source(value)
         return value
+
+    def _is_taken_for_docstring(self, source: Any, value: Any) -> bool:
+        """Dynamo takes a generator's first constant for its docstring, which from Python 3.14 it need not be."""
+        if getattr(source, "member", None) != "__doc__" or (path := self.path_of_source(source.base)) is None:
+            return False
+        function = self.table.values[path]
+        return type(function) is types.FunctionType and any(it is value for it in function.__code__.co_consts[:1])
 
     def _should_lead_somewhere(self, source: Any) -> bool:
         return self.path_of_source(_root(source)) is not None
