@@ -110,8 +110,9 @@ def watching(frame: Frame, containment: Containment) -> Iterator[Trace]:
         return plain, named
 
     with (
-        sightings.watching(frame, containment, functools.partial(setattr, trace, "sightings")),
+        # First, since its patches stay, and the end of a passing patch on the same place would undo them.
         graph_notes.collecting(frame.f_code) as trace.notes,
+        sightings.watching(frame, containment, functools.partial(setattr, trace, "sightings")),
         patches.FINISH_ATTEMPT.replaced(finishing_attempt),
         patches.BUILD_GUARDS.replaced(building_guards),
         patches.OPTIMIZER_ARGUMENTS.replaced(setting_up_optimizer),
