@@ -369,6 +369,37 @@ def test_report_lives_with_profilers_threads_forks_errors_and_other_reports(proj
     assert outer["ranks"][0]["runs"] == 1
 
 
+def test_forked_child_can_exit_as_usual_during_a_report_and_after_it(project):
+    project.write("""
+        import atexit, ctypes, signal, time
+        def child_status():
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                atexit.register(ctypes.CDLL(None).puts, b"from C")
+                sys.exit(3)
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        with preheat.report.measure():
+            time.sleep(0.1)  # for the profiler's own thread to begin waiting
+            assert child_status() == 3
+        assert child_status() == 3
+    """)
+    assert project.cli("run", "app.py").stdout.count("from C") == 2
+
+
+def test_every_graph_that_was_compiled_with_no_report_has_its_figures_in_a_later_one(project):
+    project.write("""
+        def first(x, w): return x @ w
+        def second(x, w): return (x @ w @ w).sin().cos()
+        x, w = data(8, 16), data(16, 16)
+        with preheat.report.measure() if VERSION else __import__("contextlib").nullcontext() as report:
+            for each in (first, second): torch.compile(each)(x, w)
+        if VERSION: report.save("report.json")
+    """).run()
+    assert project.run(VERSION=1, compiler=False).served == {"direct_hits": 2}
+    report = saved(project)
+    assert (sorted(graph["operators"] for graph in report["graphs"]), report["notes"]) == ([1, 4], [])
+
+
 def test_command_measures_a_warm_start_without_dynamo_and_gates(project):
     project.write("""
         x, w = data(8, 16), data(16, 16)

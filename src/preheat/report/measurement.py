@@ -43,6 +43,7 @@ class Reporting(SharedState):
 
     def __init__(self) -> None:
         self.active: Measurement | None = None
+        self.has_profiled = False
         # A forked child has its parent's profiler running, which it must stop before it starts its own.
         self.has_inherited_profiler = False
         # It cannot if that one holds CUDA events: to free them in a child ends the process.
@@ -57,6 +58,8 @@ class Reporting(SharedState):
             self.active.after_fork_in_parent()
 
     def after_fork(self) -> None:
+        if self.has_profiled:
+            profiler.let_child_exit()
         if self.active is not None:
             self.active.abandon()
 
@@ -88,7 +91,7 @@ class Measurement:
             profiler.collect(True)
         if profiler.is_running():
             raise ReportError("a report cannot begin inside torch.profiler: a thread can have only one profiler")
-        reporting.active = self
+        reporting.active, reporting.has_profiled = self, True
         self._histograms = live.histograms()
         self._patches.callback(events.subscribe(self.timeline.add_event))
         ReportHooks.get().listener = self

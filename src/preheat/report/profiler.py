@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import re
@@ -50,6 +51,18 @@ def start(on_gpu: bool) -> None:
 def stop(on_gpu: bool = False) -> Batch:
     """Stops the profiler. With ``on_gpu``, the batch's times are read from the CUDA events."""
     return Batch(_autograd._disable_profiler(), on_gpu)
+
+
+def let_child_exit() -> None:
+    """Makes a forked child end without the C++ destructors that it inherited.
+
+    One of the profiler's waits for a thread that only the parent has. Python's own exit is complete by then.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        # The last to be registered runs first: C's streams are flushed, and then _exit is given the status.
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def is_in_backward() -> bool:
