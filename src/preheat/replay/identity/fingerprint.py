@@ -141,6 +141,12 @@ def cells(function: types.FunctionType) -> dict[str, Any]:
     return filled
 
 
+def builtins_of(function: Any) -> dict[str, Any]:
+    # mypy's cache drops this attribute from the type of functions.
+    built_in: dict[str, Any] = function.__builtins__
+    return built_in
+
+
 def annotations_of(definition: Any) -> Any:
     """Returns a class's or a function's annotations, or None if they cannot be evaluated.
 
@@ -357,7 +363,7 @@ class Fingerprinter:
         self.covered.append(function.__code__)
         parts = {"code": code_in_scope(function.__code__, function.__globals__)}
         parts["defaults"] = self._defaults(function)
-        if function.__builtins__ and function.__builtins__ is not vars(builtins):
+        if (built_in := builtins_of(function)) and built_in is not vars(builtins):
             parts["built-ins"] = "its own"
         for name, flag in function.__dict__.items():
             if flag is True and name.startswith(("_dynamo", "_torchdynamo")):

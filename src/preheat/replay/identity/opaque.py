@@ -30,6 +30,7 @@ from preheat.replay.identity.fingerprint import (
     NATIVE_CALLABLES,
     Fingerprinter,
     annotations_of,
+    builtins_of,
     by_name,
     cells,
     is_torch_name,
@@ -346,7 +347,7 @@ class _Reach:
 
     def read_code(self, label: str, function: types.FunctionType, code: types.CodeType) -> None:
         scope, constants = function.__globals__, []
-        built_in = function.__builtins__
+        built_in = builtins_of(function)
         home = self.unique(str(scope.get("__name__")), scope)
         for step, following in itertools.pairwise(dis.get_instructions(code)):
             is_handled = following.opname != "CONTAINS_OP"
