@@ -20,7 +20,7 @@ from torch._inductor import config, cpp_builder
 from torch.utils import _config_module
 
 from preheat import process
-from preheat.compat import patches
+from preheat.compat import patches, version
 from preheat.compat.evaluator import Frame
 from preheat.compat.version import RELEASE
 
@@ -154,3 +154,21 @@ def saved_inputs(metadata: Any) -> list[int]:
     """Returns which saved tensors are the graph's own inputs. Earlier versions treat them like any other."""
     flags = getattr(metadata, "saved_tensor_is_graph_input", None) or ()
     return [position for position, is_input in enumerate(flags) if is_input]
+
+
+@contextlib.contextmanager
+def unset_settings_kept() -> Iterator[None]:
+    """Unsets again each of ``torch.compiler``'s settings that the block has set to the value that it had anyway.
+
+    Inductor's first compile patches one, and restores its value but not its being unset. A trace of a collective
+    reads that difference, so its entry would fit only a process that has compiled.
+    """
+    settings, unset = torch.compiler.config, _config_module._UNSET_SENTINEL
+    plain = {name: each for name, each in settings._config.items() if type(each.default) is bool and not each.alias}
+    before = {name: getattr(settings, name) for name, each in plain.items() if version.override_of(each) is unset}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if version.override_of(plain[name]) is value:
+                version.set_override(plain[name], unset)

@@ -53,5 +53,12 @@ def override_of(setting: Any) -> Any:
     return held.get() if type(held) is contextvars.ContextVar else held
 
 
+def set_override(setting: Any, value: Any) -> None:
+    if type(setting.user_override) is contextvars.ContextVar:
+        setting.user_override.set(value)
+    else:
+        setting.user_override = value
+
+
 def torch_build() -> str:
     return f"{torch.__version__} ({torch.version.git_version[:8]})"

@@ -101,7 +101,8 @@ class GraphBuilder:
     def build(self, graph: GraphModule, inputs: Sequence[Any], compile: Compile) -> BuiltGraph:
         job = _Job(self, graph, inputs)
         self.failed = True
-        built = job.stored() or job.awaited_or_compiled(compile)
+        with dynamo.unset_settings_kept():
+            built = job.stored() or job.awaited_or_compiled(compile)
         self.failed = False
         self.built.append(built)
         return built
