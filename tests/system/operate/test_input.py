@@ -127,7 +127,7 @@ def test_piped_build_prints_a_line_as_each_variant_is_done(capsys):
     with BuildAhead("").progress("app.Encoder.forward", 2) as advance:
         assert capsys.readouterr().err == "Building Encoder.forward: 2 variants\n"
         advance(Prepared("app.Encoder.forward", "x=[2, 8]", True, 0.5, "compiled"))
-        assert capsys.readouterr().err == "Building Encoder.forward: 1 of 2 after 0 s: static x=[2, 8]: compiled\n"
+        assert capsys.readouterr().err == "Building Encoder.forward: 1/2 after 0 s: static x=[2, 8]: compiled\n"
 
 
 def test_blob_that_is_read_in_pieces_is_judged_as_a_whole_one_is():

@@ -28,7 +28,7 @@ def _lines(title: str, total: int) -> Callable[[Prepared], None]:
 
     def advance(done: Prepared) -> None:
         inputs = f"{'static ' * done.static}{done.inputs}"
-        say(f"{next(numbers)} of {total} after {time.monotonic() - started:.0f} s: {inputs}: {done.outcome}")
+        say(f"{next(numbers)}/{total} after {time.monotonic() - started:.0f} s: {inputs}: {done.outcome}")
 
     say(wording.counted(total, "variant"))
     return advance
