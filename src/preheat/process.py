@@ -167,6 +167,11 @@ def once(action: Callable[[], None]) -> Callable[[], None]:
     return act
 
 
+def done_once() -> list[Any]:
+    """Returns the actions that ``once`` has carried out."""
+    return list(_Actions.get().done)
+
+
 atexit.register(_call_all, [lambda: _save_and_wait(explicit=False), lambda: _broadcast("at_exit")])
 if hasattr(os, "register_at_fork"):  # Windows has no fork. There preheat leaves everything to torch.compile.
     os.register_at_fork(

@@ -25,6 +25,11 @@ POLYFILLS = "torch._dynamo.polyfills"
 GRAPH_TREES = "torch._inductor.cudagraph_trees"
 # How the names begin under which Dynamo keeps compiled graphs in a module's globals.
 GRAPH_PREFIX = "__compiled_fn"
+_RULES = "torch._dynamo.trace_rules"
+_RULE_TABLES = (
+    *("_allowed_callable_ids", "_disallowed_callable_ids"),
+    *("_nonstrict_trace_callable_ids", "_leaf_function_ids"),
+)
 
 
 def is_loaded() -> bool:
@@ -125,6 +130,16 @@ def within_step() -> Iterator[None]:
 
 def bytecode_hooks() -> list[Any]:
     return list(getattr(imports.loaded("torch._dynamo.convert_frame"), "_bytecode_hooks", {}).values())
+
+
+def rules_for(target: object) -> list[str]:
+    """Returns the names of the tables that ``allow_in_graph`` and its like have put a function or class in."""
+    rules = imports.loaded(_RULES)
+    return [name for name in _RULE_TABLES if id(target) in getattr(rules, name, ())]
+
+
+def add_rule(table: str, target: object) -> None:
+    getattr(importlib.import_module(_RULES), table).add(id(target))
 
 
 def graphs_traced() -> int:

@@ -58,6 +58,11 @@ def as_resumed(code: types.CodeType) -> Resumed | None:
     return _Revived.get().resumed.get(id(code))
 
 
+def note_resumed(resumed: Resumed) -> None:
+    """Makes a resume function known that another process has loaded."""
+    _Revived.get().resumed[id(resumed.code)] = resumed
+
+
 def original_of(code: types.CodeType) -> types.CodeType:
     """Returns the user's own code object that a resume function continues. Any other code is its own original."""
     stored = as_resumed(code)

@@ -33,7 +33,7 @@ from preheat.replay.identity.origins import home_of, is_fixed
 THREADS = "the number of threads"
 DUAL_LEVEL = "the level of forward-mode differentiation"
 
-_CONFIG_MODULES = (
+CONFIG_MODULES = (
     "torch._dynamo.config",
     "torch._inductor.config",
     "torch._functorch.config",
@@ -144,7 +144,7 @@ def _back_ends() -> dict[str, str]:
 def _changed_settings() -> Iterator[tuple[str, Any]]:
     """A module that is not imported has not been changed, except through the environment."""
     unset = torch.utils._config_module._UNSET_SENTINEL
-    for module_name in _CONFIG_MODULES:
+    for module_name in CONFIG_MODULES:
         module = imports.loaded(module_name)
         for name, setting in getattr(module, "_config", {}).items():
             value = version.override_of(setting)

@@ -161,6 +161,12 @@ class _Frames(SharedState):
         return self.inner.setdefault(identity, counter) if len(self.inner) < live.MAX_FRAMES else counter
 
 
+def entry_owner(frame: Frame) -> Sequence[Any] | None:
+    """Returns the owner that the frame's ``EntryFrame`` was given, or None if no compiled function starts there."""
+    entry = _Frames.get().entry_of(frame)
+    return None if entry is None else entry._owner
+
+
 class FrameCalls:
     """The call counts of a frame that has reached the callback, and this call's signature."""
 
