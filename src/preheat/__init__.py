@@ -13,6 +13,7 @@ from preheat.settings import configure
 if TYPE_CHECKING:
     from preheat.runtime.ahead.warm_up import warm_up
     from preheat.runtime.api import compile
+    from preheat.runtime.background.workers import wait
     from preheat.runtime.install import install, load_ipython_extension
 
 __version__ = "0.1.0"
@@ -28,12 +29,14 @@ __all__ = [
     "install",
     "load_ipython_extension",
     "stats",
+    "wait",
     "warm_up",
 ]
 
 _HOMES = {
     "preheat.runtime.ahead.warm_up": ("warm_up",),
     "preheat.runtime.api": ("compile",),
+    "preheat.runtime.background.workers": ("wait",),
     "preheat.runtime.install": ("install", "load_ipython_extension"),
     "preheat.bundle": (),
     "preheat.fx": (),

@@ -50,7 +50,7 @@ class Cause(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Stats:
-    """The counters of a process. A frame counts once for each of its variants, not once for each call."""
+    """The counters of a process. Hits and misses count once for each variant of a frame, and not for each call."""
 
     direct_hits: int = 0
     graph_hits: int = 0
@@ -71,6 +71,8 @@ class Stats:
 
 class Counters(State):
     def __init__(self) -> None:
+        # Raised without the lock, which would slow every call. No other thread runs within such a statement.
+        self.compiled_calls = self.eager_calls = 0
         self._lock = threading.Lock()
         self._outcomes: collections.Counter[str] = collections.Counter()
         self._misses: collections.Counter[str] = collections.Counter()
@@ -119,6 +121,8 @@ class Counters(State):
                 remote_uploads=self._remote_uploads,
                 remote_failures=dict(self._remote_failures),
                 confirmed=self._confirmed,
+                compiled_calls=self.compiled_calls,
+                eager_calls=self.eager_calls,
             )
 
     def after_fork(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._dynamo import output_graph, pgo, source, trace_rules
+from torch._dynamo import output_graph, pgo, source
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctionMetadata
 from torch._dynamo.variables import VariableTracker, builtin, dicts
@@ -49,10 +49,6 @@ def back_end_arguments(mode: Any, options: Any, dynamic: Any, name: Any) -> tupl
 def optimize(back_end: Any, fullgraph: bool, dynamic: bool | None, recompile_limit: int | None) -> Any:
     limit = {} if recompile_limit is None else {"recompile_limit": recompile_limit}
     return torch._dynamo.optimize(backend=back_end, nopython=fullgraph, dynamic=dynamic, **limit)
-
-
-def never_traces(frame: Frame) -> bool:
-    return bool(trace_rules.check(frame.f_code, **({"frame": frame} if RELEASE >= (2, 12) else {})))
 
 
 def code_id(frame: Frame) -> Any:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Callable, Container, Iterator
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from preheat import process
 from preheat.compat import imports
+
+if TYPE_CHECKING:
+    from preheat.compat.evaluator import Frame
 
 PACKAGE = "torch._dynamo"
 SETTINGS = "torch._dynamo.config"
@@ -30,6 +34,8 @@ _RULE_TABLES = (
     *("_allowed_callable_ids", "_disallowed_callable_ids"),
     *("_nonstrict_trace_callable_ids", "_leaf_function_ids"),
 )
+# Dynamo starts no trace in these packages, nor in most of torch.
+SKIPPED_LIBRARIES = frozenset({"networkx", "numpy", "onnx", "onnxruntime", "pandas", "sklearn", "tqdm", "xarray"})
 
 
 def is_loaded() -> bool:
@@ -47,6 +53,15 @@ def load() -> None:
 def setting(name: str) -> Any:
     """Returns one of Dynamo's settings, or None if they have not been imported and so have their defaults."""
     return getattr(imports.loaded(SETTINGS), name, None)
+
+
+def never_traces(frame: Frame) -> bool | None:
+    """Returns whether Dynamo's rules keep it out of a frame's code, or None if Dynamo has not been imported."""
+    if not is_loaded():
+        return None
+    rules = sys.modules[_RULES]
+    takes_frame = "frame" in rules.check.__code__.co_varnames
+    return bool(rules.check(frame.f_code, **({"frame": frame} if takes_frame else {})))
 
 
 def stance() -> str:
@@ -75,6 +90,13 @@ def finds_compiler() -> bool | None:
     except (importlib.import_module("torch._inductor.exc").InvalidCxxCompiler, OSError):
         return False
     return True
+
+
+def compile_on_one_thread() -> None:
+    """Keeps Inductor from starting threads and processes of its own to compile in, whenever it is imported."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    if (settings := imports.loaded("torch._inductor.config")) is not None:
+        settings.compile_threads = 1
 
 
 def module_class() -> Any:

@@ -89,7 +89,7 @@ class Compiler:
         return self._context.compiler_config
 
     def never_traces(self, frame: Frame) -> bool:
-        return dynamo.never_traces(frame)
+        return bool(dynamo_if_loaded.never_traces(frame))
 
     def would_skip(self, frame: Frame, is_top: bool) -> bool:
         return not (is_top or convert_frame.has_tensor_in_frame(frame)) or frame.f_code.co_name == "__setattr__"

@@ -59,6 +59,18 @@ def skip(always: bool, below: bool = False) -> Verdict:
     return types.SimpleNamespace(frame_exec_strategy=strategy, apply_to_code=always, guarded_code=None)
 
 
+def is_at_limit(verdict: Verdict) -> bool:
+    """Returns whether this is Dynamo's answer for a frame that has as many variants as it allows."""
+    return bool(verdict.frame_exec_strategy.cur_action == _Action.RUN_ONLY)
+
+
+def once(verdict: Verdict) -> Verdict:
+    """Returns a verdict to run the frame as it is, changed so that the callback is asked again at the next call."""
+    return types.SimpleNamespace(
+        frame_exec_strategy=verdict.frame_exec_strategy, apply_to_code=False, guarded_code=None
+    )
+
+
 def skips_below(verdict: Verdict) -> bool:
     return bool(verdict.frame_exec_strategy.recursive_action == _Action.SKIP)
 

@@ -84,7 +84,7 @@ def compile(
 def compile(model: Any = None, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any) -> Any:
     """Works as ``torch.compile`` does, with all its arguments, and serves from the store where an entry fits.
 
-    ``on_miss`` overrides the setting of that name for this model: "compile", "eager" or "error".
+    ``on_miss`` overrides the setting of that name for this model: "compile", "background", "eager" or "error".
     ``passes`` edit each graph before the back end gets it: see docs/fx.md.
     """
     if on_miss is not None:

@@ -13,6 +13,7 @@ import torch
 
 from preheat.compat import dynamo_if_loaded, evaluator
 from preheat.compat.stock import stock_compile
+from preheat.counters import Counters
 from preheat.errors import PreheatWarning
 from preheat.notices import warn_once
 from preheat.process import SharedState
@@ -22,9 +23,10 @@ from preheat.replay.report_hooks import ReportHooks
 from preheat.replay.trampoline import through_own_frame
 from preheat.runtime.compiled_module import CompiledModule
 from preheat.runtime.observe.calls import EntryFrame
+from preheat.runtime.observe.outermost import Outermost
 from preheat.runtime.observe.rehearsers import Rehearsers
-from preheat.runtime.serve import known_code, policies
-from preheat.runtime.serve.region import region_for
+from preheat.runtime.regions import STANCES, region_for
+from preheat.runtime.serve import known_code
 
 _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl")
 
@@ -122,14 +124,14 @@ class Context:
         set_eval_frame = evaluator.eval_frame.set_eval_frame
         arguments, rehearsers, uncalled = region.options.arguments, Rehearsers.get(), _Uncalled.get().names
         stock = functools.cache(lambda: stock_compile()(target, **for_stock_compile(copy.deepcopy(arguments))))
-        token = _expect_a_call(target)
+        token, outer = _expect_a_call(target), Outermost.get().of_thread
 
         def compiled(*args: Any, **kwargs: Any) -> Any:
             prior = set_eval_frame(None)
             try:
                 if uncalled:
                     uncalled.pop(token, None)
-                if dynamo_if_loaded.stance() not in policies.STANCES or _is_being_traced():
+                if dynamo_if_loaded.stance() not in STANCES or _is_being_traced():
                     return stock()(*args, **kwargs)
                 if dynamo_if_loaded.GRAPH_TREES in sys.modules:
                     dynamo_if_loaded.begin_step()
@@ -139,8 +141,21 @@ class Context:
                     top.record(args, kwargs)
                 else:
                     rehearser.arrive(top, region, entry, args, kwargs)
-                set_eval_frame(region)
-                return entry(*args, **kwargs)
+                if outer.call is not None:
+                    set_eval_frame(region)
+                    return entry(*args, **kwargs)
+                counters = Counters.get()
+                try:
+                    outer.call, outer.is_eager = (top, args, kwargs), False
+                    set_eval_frame(region)
+                    result = entry(*args, **kwargs)
+                finally:
+                    outer.call = None
+                if outer.is_eager:
+                    counters.eager_calls += 1
+                else:
+                    counters.compiled_calls += 1
+                return result
             finally:
                 set_eval_frame(prior)
 
@@ -183,6 +198,14 @@ class _Uncalled(SharedState):
 
     def __init__(self) -> None:
         self.names: dict[object, str] = {}
+
+    def after_fork_in_parent(self) -> None:
+        # The calls may all be made in the children, as under gunicorn's --preload.
+        self.names.clear()
+
+    def after_fork(self) -> None:
+        # One child among many may get no work.
+        self.names.clear()
 
     def at_exit(self) -> None:
         processes = sys.modules.get("multiprocessing")

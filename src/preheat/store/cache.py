@@ -108,6 +108,15 @@ class Cache:
         """
         return self._tiers is not None and self._tiers.fetch(f"{kind.kind}/{lookup}", seen)
 
+    def is_at_hand(self, key: str) -> bool:
+        """Returns False for a record that ``fetch`` has listed, and whose blobs are still in the remote store."""
+        return self._tiers is None or not self._tiers.is_offered(key)
+
+    def download(self, key: str) -> None:
+        """Keeps a fetched record locally, with its blobs, so that using it will not wait for the remote store."""
+        if self._tiers is not None:
+            self._tiers.download(key)
+
     @property
     def outage(self) -> RemoteFault | None:
         """Why the remote store is not being asked, if it is not."""
@@ -117,6 +126,13 @@ class Cache:
     def keeps_nothing(self) -> bool:
         """Whether neither the local store nor a remote one can be written."""
         return self.readonly and (self.remote is None or self.remote.readonly)
+
+    @property
+    def trusts_itself(self) -> bool:
+        """Whether another process with the same settings would load what this one publishes."""
+        return self.verifier is None or (
+            self.signer is not None and self.signer.public_key in self.verifier.public_keys
+        )
 
     def used(self, key: str) -> None:
         """Marks a record as used: it is the last to be evicted, and one from the remote store is now kept locally."""

@@ -103,11 +103,16 @@ class Tiers(Overlay):
         for key in (parcel.key, *parcel.blobs, *parcel.signatures):
             self.memory.delete(key)
 
+    def is_offered(self, key: str) -> bool:
+        return key in self._offers
+
+    def download(self, key: str) -> None:
+        # Whoever reads its blobs next finds them gone, and takes that as a miss.
+        with contextlib.suppress(Gone):
+            self._accept(key)
+
     def used(self, key: str) -> None:
-        if key in self._offers:
-            # Whoever reads its blobs next finds them gone, and takes that as a miss.
-            with contextlib.suppress(Gone):
-                self._accept(key)
+        self.download(key)
         if key in self._uncounted:
             self._uncounted.discard(key)
             Counters.get().add_remote(hits=1)

@@ -75,9 +75,9 @@ def tensor_differences(expected: TensorCheck, tensor: Any) -> list[tuple[str, st
         ("requires_grad", str(tensor.requires_grad), str(expected.requires_grad)),
     ]
     found = [pair for pair in pairs if pair[1] != pair[2]]
-    if not _fits(tensor.shape, expected.sizes):
+    if not sizes_fit(tensor.shape, expected.sizes):
         found.append(("size", str(list(tensor.shape)), sizes_text(expected.sizes)))
-    elif not _fits(tensor.stride(), expected.strides):
+    elif not sizes_fit(tensor.stride(), expected.strides):
         found.append(("strides", str(list(tensor.stride())), sizes_text(expected.strides)))
     if not found and dispatch_keys(tensor) != expected.dispatch_keys:
         found.append(("dispatch keys", str(torch._C._dispatch_keys(tensor)), "other ones"))
@@ -114,7 +114,7 @@ def sizes_text(sizes: Sequence[int | None]) -> str:
     return f"[{', '.join('?' if size is None else str(size) for size in sizes)}]"
 
 
-def _fits(actual: Sequence[int], expected: Sequence[int | None]) -> bool:
+def sizes_fit(actual: Sequence[int], expected: Sequence[int | None]) -> bool:
     return len(actual) == len(expected) and all(b is None or a == b for a, b in zip(actual, expected, strict=True))
 
 

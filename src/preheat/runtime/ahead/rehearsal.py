@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-import torch
-
 from preheat.compat import evaluator
 from preheat.compat.evaluator import Verdict
 from preheat.profile.histogram import Signature
-from preheat.replay import frames
 from preheat.replay.devices import machine
 from preheat.runtime.ahead.made_up_inputs import resized
 from preheat.runtime.observe.calls import EntryFrame
+from preheat.runtime.observe.outermost import OuterCall
 from preheat.runtime.serve.arrival import Arrival
 from preheat.runtime.serve.region import Region
 
@@ -51,18 +49,8 @@ class ExampleCall:
     kwargs: Mapping[str, Any]
 
     @property
-    def signature(self) -> Signature:
-        return self.top.counter.reader.signature(self.args, self.kwargs)
-
-    @property
-    def kind(self) -> str:
-        """The call's dtypes, flags and modes. Calls that differ in these are likely to need variants of their own."""
-        given = [*self.args, *(self.kwargs[name] for name in sorted(self.kwargs))]
-        tensors = sorted({f"{it.dtype} {it.device.type}" for it in frames.leaves(given) if torch.is_tensor(it)})
-        flags = [it for it in given if it is None or type(it) is bool]
-        training = [each.training for each in self.objects() if issubclass(type(each), torch.nn.Module)]
-        modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled())
-        return repr((tensors, flags, training, modes))
+    def outer(self) -> OuterCall:
+        return OuterCall(self.top, self.args, self.kwargs)
 
     def again(self, signature: Signature, region: Region | None = None) -> float:
         """Makes the call with another signature, and returns the seconds that it took."""
@@ -79,10 +67,6 @@ class ExampleCall:
         """Compiles or loads the first graph of the call, and runs none of it."""
         with contextlib.suppress(_Stop):
             self.again(signature, _StoppingRegion(self.region, self.top.function.__code__))
-
-    def objects(self) -> list[Any]:
-        """Returns what the call is given, and what its function belongs to, holds or names."""
-        return list(frames.leaves([self.top.holds(), list(self.args), dict(self.kwargs)]))
 
 
 def _clock() -> float:

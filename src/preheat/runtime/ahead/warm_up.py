@@ -45,7 +45,7 @@ def _sources(signature: Signature) -> set[tuple[str, bool]]:
 
 
 def _plan(call: ExampleCall) -> list[Variant]:
-    identity, now = call.top.counter.identity, call.signature
+    identity, now = call.top.counter.identity, call.outer.signature
     frame = live.stored().find(identity, model.seen_in([now])).frame
     dynamic = call.region.options.arguments.get("dynamic")
     if dynamic is False:
@@ -85,7 +85,7 @@ class WarmUp:
         if not self._busy.acquire(blocking=False):
             return
         try:
-            kind = (call.top, call.kind, frozenset(_sources(call.signature)))
+            kind = (call.top, call.outer.manner, frozenset(_sources(call.outer.signature)))
             if kind not in self._met:
                 self._met.add(kind)
                 with ReportHooks.get().own_work():
@@ -95,7 +95,7 @@ class WarmUp:
 
     def _prepare(self, call: ExampleCall) -> None:
         name, plan = call.top.counter.identity.name, _plan(call)
-        given = _sources(call.signature)
+        given = _sources(call.outer.signature)
         # If no variant has this call's arguments, those from before the function gained an argument will do.
         fitting = [it for it in plan if _sources(it.typical) == given] or [
             it for it in plan if _sources(it.typical) < given
@@ -106,7 +106,7 @@ class WarmUp:
         call.region.options.recompile_limit = max(
             call.region.options.recompile_limit, planner.recompile_limit_for(plan)
         )
-        with self.progress(name, len(fitting)) as advance, undone(call.objects()):
+        with self.progress(name, len(fitting)) as advance, undone(call.outer.objects()):
             for variant, (outcome, detail) in self._outcomes(call, fitting):
                 self.prepared.append(
                     Prepared(name, variant.inputs, variant.static, variant.share, outcome.value, detail)
@@ -141,7 +141,7 @@ class WarmUp:
     def _without_running(self, call: ExampleCall, variant: Variant) -> tuple[Result, str]:
         """Prepares a variant's first graph, and runs nothing. Ranks whose plans differ would mispair collectives."""
         # DistributedDataParallel sends its buffers before any graph is reached.
-        if variant.static or any(hasattr(type(each), "_sync_buffers") for each in call.objects()):
+        if variant.static or any(hasattr(type(each), "_sync_buffers") for each in call.outer.objects()):
             return Result.SKIPPED, "call preheat.profile.exchange() first, so that every rank makes the same calls"
         before = counters.stats()
         call.compile_only(variant.typical)
@@ -222,7 +222,7 @@ def warm_up(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
     """Loads or builds every variant that the job's profile calls for, and then calls ``compiled(*args, **kwargs)``.
 
     The function is run on resized copies of the arguments for each variant.
-    ExampleCall it under the grad mode and autocast that requests will have.
+    Call it under the grad mode and autocast that requests will have.
     ``compiled`` may be any function that calls compiled ones. Returns what became of each variant.
     """
     rehearsers = Rehearsers.get()

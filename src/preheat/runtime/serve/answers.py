@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from preheat.compat.evaluator import Verdict
+from preheat.compat.evaluator import Frame, Verdict
 from preheat.replay import verdict
 from preheat.replay.lookup import Candidate, Candidates, Query
 
@@ -24,6 +24,16 @@ class Skip:
     """The frame is to run as plain Python."""
 
     verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Eager(Skip):
+    """The frame is to run as plain Python, now and for calls like this one, until an entry fits them."""
+
+    # False for a frame that Dynamo would leave alone too.
+    is_miss: bool = True
+    # A further condition for a later call to get the same answer.
+    only_while: Callable[[Frame], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,3 +66,5 @@ Found = Answer | Miss
 
 NEVER_COMPILE = Skip(verdict.skip(always=True))
 EAGER_ONCE = Skip(verdict.skip(always=False, below=True))
+EAGER = Eager(EAGER_ONCE.verdict)
+PASS_THROUGH = Eager(verdict.skip(always=False), is_miss=False)

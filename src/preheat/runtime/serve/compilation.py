@@ -14,14 +14,14 @@ from preheat.counters import Outcome, Reason
 from preheat.entry.digest import of_inputs
 from preheat.errors import NewerFormat
 from preheat.host import ranks, stores, toolchain
-from preheat.notices import warn_once
 from preheat.record.compiler import TraceResult
 from preheat.record.request import CompileRequest
 from preheat.record.trace.steering import Steering
+from preheat.replay import verdict
 from preheat.replay.devices import cuda, machine
 from preheat.replay.lookup import Explanation, Query
 from preheat.runtime.serve import faults, guidance, misses, search, variants
-from preheat.runtime.serve.answers import Answer, Found, Miss, Ready
+from preheat.runtime.serve.answers import Answer, Eager, Found, Miss, Ready
 from preheat.runtime.serve.arrival import Arrival
 
 
@@ -64,7 +64,11 @@ def compile_or_await(arrival: Arrival, miss: Miss) -> Answer:
         traced = arrival.options.compiler.trace(found.query, arrival.dynamo_args, arrival.is_top, request)
         _adopt(arrival, found, request, traced)
         report(arrival, traced, why, wanted_compile=True)
+    if not verdict.is_at_limit(traced.verdict):
         return Ready(traced.verdict)
+    # Dynamo would keep the frame from the callback for good. Its calls could then neither hit nor be counted.
+    arrival.state.at_limit = Eager(verdict.once(traced.verdict))
+    return arrival.state.at_limit
 
 
 def _lease_key(arrival: Arrival, query: Query) -> str:
@@ -90,6 +94,8 @@ def _adopt(arrival: Arrival, miss: Miss, request: CompileRequest, traced: TraceR
     if traced.verdict.guarded_code is not None:
         earlier = [body.seen_sizes for body in request.earlier]
         faults.or_warn(lambda: guidance.learn(arrival.calls, request.steering, earlier, traced.seen_sizes))
+        if traced.outcome is Outcome.EAGER_FALLBACK:
+            variants.mark_uncompiled(arrival, traced.verdict, miss.query.code)
         variants.register(arrival, traced.verdict, traced.entry, miss.candidates)
     if traced.key:
         # If this process binds the entry later for other objects, that must not count as a hit.
@@ -115,8 +121,4 @@ def report(arrival: Arrival, traced: TraceResult, why: Explanation, wanted_compi
     for error in traced.errors:
         stores.report_fault(error)
     if traced.outcome is Outcome.EAGER_FALLBACK and wanted_compile:
-        warn_once(
-            "compiler",
-            f"{arrival.name} runs eagerly: no stored entry fits it, and there is no C++ compiler here. "
-            "`preheat why` says what differs",
-        )
+        misses.warn_of_no_compiler(arrival)

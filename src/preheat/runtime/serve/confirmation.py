@@ -42,22 +42,16 @@ class _ReplacingCache(CacheView):
         if isinstance(record, Entry):
             # What a hit saves is the first compile, not this trace.
             record = replace(record, replaces=self._older.key, seconds=max(record.seconds, self._older.entry.seconds))
-        if _trusts_itself(self.inner):
+        if self.inner.trusts_itself:
             return self.inner.publish(lookup, record, blobs, share)
         # Otherwise each process would add one more entry that none of them loads.
         return self.hold(lookup, record, blobs)
 
 
-def _trusts_itself(cache: Cache) -> bool:
-    return cache.verifier is None or (
-        cache.signer is not None and cache.signer.public_key in cache.verifier.public_keys
-    )
-
-
 def _why_not_kept(cache: Cache) -> str:
     if cache.keeps_nothing:
         return "the store is read-only"
-    return "" if _trusts_itself(cache) else "trusted_keys is set, and this process has no signing_key"
+    return "" if cache.trusts_itself else "trusted_keys is set, and this process has no signing_key"
 
 
 @dataclass(frozen=True)
@@ -79,6 +73,8 @@ class ConfirmingTrace:
         # A later compile goes on from the sizes that this variant has seen.
         self.arrival.state.note_served(self.traced.key or self.older.key, self.older.body)
         faults.or_warn(self.candidates.refresh)
+        if self.traced.outcome is Outcome.EAGER_FALLBACK:
+            variants.mark_uncompiled(self.arrival, self.traced.verdict, self.miss.query.code)
         variants.register(self.arrival, self.traced.verdict, self.traced.entry, self.candidates)
         faults.report(self.candidates.take_faults())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from preheat.entry.records import Body
@@ -13,6 +13,8 @@ from preheat.process import SharedState
 from preheat.profile.histogram import Signature
 from preheat.replay.lookup import Candidates, Explanation
 from preheat.runtime.serve import static_first
+from preheat.runtime.serve.answers import Eager
+from preheat.runtime.serve.eager.repeats import Repeat
 from preheat.runtime.serve.static_first import DynamicVariant
 from preheat.store.cache import Cache
 
@@ -45,6 +47,13 @@ class FrameState:
         # By entry key. An entry that this process traced has no body here, since Dynamo knows its sizes.
         self._served: dict[str, Body | None] = {}
         self._missed: set[Hashable] = set()
+        self.repeats: dict[Hashable, Repeat] = {}
+        # When the stores were last found to have changed. What was listed or missed before then is out of date.
+        self.changed_at = 0.0
+        # By lookup key: the entries that another thread has last found, and downloaded.
+        self._followed: dict[str, frozenset[str]] = {}
+        # The answer to every miss, once Dynamo has refused to compile more variants.
+        self.at_limit: Eager | None = None
         _FrameStates.get().all.add(self)
 
     @property
@@ -52,16 +61,47 @@ class FrameState:
         return self.loaded_variants >= _MAX_VARIANTS
 
     def candidates(self, cache: Cache, key: str, max_age: float) -> tuple[Candidates, bool]:
-        """Returns the entries under a key for one lookup to use, and whether the store was listed for this."""
-        known = self._listings.get(key)
+        """Returns the entries under a key for one lookup to use, and whether it should ask the remote store too.
+
+        With a ``max_age``, a recent listing is used again, and a followed key's entries are only those at hand.
+        """
+        known, now = self._listings.get(key), time.perf_counter()
         is_known = known is not None and known.candidates.cache is cache
         candidates = Candidates(cache, key, known.candidates.all if known and is_known else ())
-        if known and is_known and time.monotonic() - known.time < max_age:
-            self._listings[key] = _DatedCandidates(candidates, known.time)
-            return candidates, False
-        candidates.refresh()
-        self._listings[key] = _DatedCandidates(candidates, time.monotonic())
-        return candidates, True
+        is_recent = known is not None and is_known and known.time > max(now - max_age, self.changed_at)
+        if not is_recent:
+            candidates.refresh()
+        if known and not is_known:
+            self._followed.pop(key, None)
+        if is_followed := bool(max_age) and key in self._followed:
+            candidates.all = [each for each in candidates.all if cache.is_at_hand(each.key)]
+        self._listings[key] = _DatedCandidates(candidates, known.time if known and is_recent else now)
+        return candidates, not (is_recent or is_followed)
+
+    def is_followed(self, key: str) -> bool:
+        return key in self._followed
+
+    def follow(self, key: str, at_hand: Iterable[str]) -> None:
+        """Takes the keys of the entries that another thread has found under a lookup key."""
+        listing, found = self._listings.get(key), frozenset(at_hand)
+        known = self._followed.get(key) or {each.key for each in (listing.candidates.all if listing else ())}
+        self._followed[key] = found
+        if not found <= known:
+            self.look_again()
+
+    def stop_following(self) -> None:
+        self._followed, self.repeats = {}, {}
+
+    def look_again(self) -> None:
+        self.changed_at, self.repeats = time.perf_counter(), {}
+
+    def remember(self, call: Hashable, repeat: Repeat, started: float) -> None:
+        """Remembers a miss, unless the stores have changed since its lookup was ``started``."""
+        repeats = self.repeats
+        if len(repeats) >= _MAX_REMEMBERED_MISSES:
+            repeats.clear()
+        if started > self.changed_at:
+            repeats[call] = repeat
 
     def note_served(self, key: str, body: Body | None) -> bool:
         """Notes that an entry serves this frame. Returns False if it has before, for the same or other objects."""
@@ -115,3 +155,4 @@ class _FrameStates(SharedState):
     def after_fork(self) -> None:
         for state in self.all:
             state.lock = threading.RLock()
+            state.stop_following()

@@ -6,12 +6,15 @@ import inspect
 import weakref
 from types import CodeType
 
+import torch
+
 from preheat.compat import dynamo_if_loaded, evaluator
 from preheat.compat.evaluator import Frame
 from preheat.process import SharedState
 from preheat.replay import frames
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MODULE_FILE = torch.nn.modules.module.__file__
 
 
 class _KnownCode(SharedState):
@@ -32,11 +35,14 @@ def is_top(code: CodeType) -> bool:
 
 
 def is_never_compiled(frame: Frame) -> bool:
-    """Returns True for generators, class and module bodies, preheat's own code, and what builds a named tuple."""
+    """Returns True for generators, class and module bodies, and code that Dynamo is known to leave alone."""
     code = frame.f_code
     if frames.is_own_file(code.co_filename) and not frames.is_trampoline(frame):
         return True
     if code.co_flags & _RESUMABLE or not code.co_flags & inspect.CO_OPTIMIZED:
+        return True
+    # Every call of a module passes through here, so no store should have to say so.
+    if code.co_filename == _MODULE_FILE:
         return True
     # Dynamo skips these by a rule of their own, so no entry is ever stored for them.
     home, name = str(frame.f_globals.get("__name__")), code.co_name

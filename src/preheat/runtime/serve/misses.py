@@ -7,6 +7,7 @@ from typing import Any
 from preheat.counters import Outcome, Reason
 from preheat.errors import Untrusted
 from preheat.host import events, stores
+from preheat.notices import warn_once
 from preheat.replay.lookup import Explanation
 from preheat.runtime.serve import faults
 from preheat.runtime.serve.answers import Miss
@@ -39,6 +40,14 @@ def explain(arrival: Arrival, miss: Miss) -> Explanation:
         return Explanation(Reason.DAMAGED, [f"it is damaged: {damage[0]}"], nearest.other_shapes, nearest.same_shapes)
     nearest.differences += [_DOUBT] if miss.is_doubtful else []
     return nearest
+
+
+def warn_of_no_compiler(arrival: Arrival) -> None:
+    warn_once(
+        "compiler",
+        f"{arrival.name} runs eagerly: no stored entry fits it, and there is no C++ compiler here. "
+        "`preheat why` says what differs",
+    )
 
 
 def report(arrival: Arrival, outcome: Outcome, why: Explanation, **details: Any) -> journal.Event:

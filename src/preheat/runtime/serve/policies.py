@@ -10,17 +10,17 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from preheat import settings
-from preheat.compat import dynamo_if_loaded
 from preheat.compat.evaluator import Verdict
 from preheat.counters import Outcome
 from preheat.errors import CacheMiss, PreheatError
 from preheat.host import stores
 from preheat.replay import frames
 from preheat.replay.lookup import Candidate, Explanation
-from preheat.runtime.observe.rehearsers import Rehearsers
 from preheat.runtime.serve import faults, misses, search, variants
-from preheat.runtime.serve.answers import EAGER_ONCE, NEVER_COMPILE, Answer, Hit, Miss, Ready
+from preheat.runtime.serve.answers import EAGER, NEVER_COMPILE, Answer, Hit, Miss, Ready, Skip
 from preheat.runtime.serve.arrival import Arrival
+from preheat.runtime.serve.eager import prospects, skipping
+from preheat.runtime.serve.eager.follower import Follower
 from preheat.store import journal
 
 if TYPE_CHECKING:
@@ -45,14 +45,18 @@ class Policy(abc.ABC):
 
     def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
         if miss.unconfirmed is None:
-            if is_left_alone(arrival, miss):
-                return NEVER_COMPILE
+            if skip := self.left_alone(arrival, miss):
+                return skip
             if not self.needs_turn(miss):
                 return self.decide(arrival, miss)
         with search.turn_to_trace(arrival, miss) as found:
             if not isinstance(found, Miss):
                 return found
             return self.decide(arrival, found) if found.unconfirmed is None else self.confirm(arrival, found)
+
+    def left_alone(self, arrival: Arrival, miss: Miss) -> Skip | None:
+        """Returns the answer for a frame that Dynamo would not trace, and None for any other."""
+        return skipping.left_alone(arrival, miss)
 
     def needs_turn(self, miss: Miss) -> bool:
         """Returns whether ``decide`` must wait until no other thread traces."""
@@ -81,23 +85,60 @@ class Policy(abc.ABC):
         return Ready(attempt.traced.verdict)
 
 
-def is_left_alone(arrival: Arrival, miss: Miss) -> bool:
-    """Returns whether Dynamo would skip the frame. If it always would, that is stored for the next process."""
-    compiler = arrival.options.compiler
-    if not compiler.never_traces(arrival.frame):
-        return compiler.would_skip(arrival.frame, arrival.is_top)
-    if arrival.cache is not None:
-        try:
-            compiler.remember_skip(miss.query, arrival.cache)
-        except (OSError, PreheatError) as fault:
-            stores.report_fault(fault)
-    return True
+class RunEagerly(Policy):
+    """``on_miss="eager"``: the call runs as plain Python. Each kind of call is reported once."""
+
+    max_listing_age = 5.0
+
+    def on_hit(self, arrival: Arrival, hit: Hit) -> Verdict:
+        # So that the frame's other entries are at hand before a call needs them.
+        Follower.get().watch(arrival, hit.candidate.entry.code, has_missed=False)
+        return super().on_hit(arrival, hit)
+
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        if self.report(arrival, miss):
+            faults.or_warn(lambda: Follower.get().send_call(arrival.cache))
+        return EAGER
+
+    def report(self, arrival: Arrival, miss: Miss) -> bool:
+        """Reports a miss, and returns True, unless this kind of call has missed before."""
+        if is_new := arrival.state.note_miss(frames.call_signature(arrival.frame)):
+            misses.report(arrival, Outcome.EAGER_FALLBACK, misses.explain(arrival, miss))
+        return is_new
+
+
+class WithoutCompiler(RunEagerly):
+    """Stands in for a policy that compiles, where there is no compiler and a trace would find nothing."""
+
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        answer = super().decide(arrival, miss)
+        misses.warn_of_no_compiler(arrival)
+        return answer
 
 
 class Compile(Policy):
     """``on_miss="compile"``: the call waits for a compile, by this process or by another."""
 
     may_build = True
+
+    def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
+        if arrival.state.at_limit is not None:
+            return arrival.state.at_limit
+        if prospects.is_trace_in_vain(arrival, miss):
+            return WithoutCompiler().on_miss(arrival, miss)
+        return super().on_miss(arrival, miss)
+
+    def left_alone(self, arrival: Arrival, miss: Miss) -> Skip | None:
+        """Asks Dynamo itself. If it never traces the frame's code, that is stored for the next process."""
+        compiler = arrival.options.compiler
+        if not compiler.never_traces(arrival.frame):
+            return NEVER_COMPILE if compiler.would_skip(arrival.frame, arrival.is_top) else None
+        if arrival.cache is not None:
+            try:
+                compiler.remember_skip(miss.query, arrival.cache)
+            except (OSError, PreheatError) as fault:
+                stores.report_fault(fault)
+        return NEVER_COMPILE
 
     def needs_turn(self, miss: Miss) -> bool:
         return True
@@ -106,22 +147,6 @@ class Compile(Policy):
         from preheat.runtime.serve import compilation
 
         return compilation.compile_or_await(arrival, miss)
-
-
-class RunEagerly(Policy):
-    """``on_miss="eager"``: the call runs as plain Python. Each kind of call is reported once."""
-
-    max_listing_age = 5.0
-
-    def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
-        if miss.unconfirmed is None and arrival.state.has_missed(frames.call_signature(arrival.frame)):
-            return EAGER_ONCE
-        return super().on_miss(arrival, miss)
-
-    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
-        if arrival.state.note_miss(frames.call_signature(arrival.frame)):
-            misses.report(arrival, Outcome.EAGER_FALLBACK, misses.explain(arrival, miss))
-        return EAGER_ONCE
 
 
 class _Refusal(Policy):
@@ -174,16 +199,3 @@ class FailOnRecompile(_Refusal):
         # torch's error cannot hold our reason.
         misses.report(arrival, Outcome.ERROR, why)
         return Ready(arrival.options.compiler.unrecorded(arrival.frame, arrival.dynamo_args, arrival.is_top))
-
-
-_BY_SETTING: dict[str, Policy] = {"compile": Compile(), "eager": RunEagerly(), "error": Raise()}
-_BY_STANCE: dict[str, Policy] = {"eager_on_recompile": RunEagerly(), "fail_on_recompile": FailOnRecompile()}
-# Under any other stance, a call is left to torch.compile.
-STANCES = ("default", *_BY_STANCE)
-
-
-def in_force(on_miss: str | None) -> Policy:
-    """Returns the policy for this thread now. ``on_miss`` is the argument of ``preheat.compile``."""
-    if (rehearser := Rehearsers.get().current()) is not None and rehearser.is_build:
-        return _BY_SETTING["compile"]
-    return _BY_STANCE.get(dynamo_if_loaded.stance()) or _BY_SETTING[on_miss or settings.current().on_miss]

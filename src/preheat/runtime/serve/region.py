@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from preheat import settings
 from preheat.bundle import usage
 from preheat.compat import dynamo_if_loaded
 from preheat.compat.evaluator import Frame, Verdict
 from preheat.host import stores
-from preheat.process import SharedState
 from preheat.replay import frames, verdict
 from preheat.replay.report_hooks import ReportHooks
-from preheat.runtime.serve import known_code, policies, search
-from preheat.runtime.serve.answers import Hit, Miss, Ready, Skip
+from preheat.runtime.observe import outermost
+from preheat.runtime.serve import faults, known_code, search
+from preheat.runtime.serve.answers import Eager, Hit, Miss, Ready, Skip
 from preheat.runtime.serve.arrival import Arrival, CompileOptions
+from preheat.runtime.serve.eager import repeats
+from preheat.runtime.serve.eager.follower import Follower
 from preheat.runtime.serve.frame_state import FrameState
 from preheat.runtime.serve.policies import Policy
 from preheat.runtime.serve.turn import Turn
@@ -42,6 +43,7 @@ class Region:
         self.options = options
         self.policy = policy
         self.cache = cache
+        self._state_key = f"preheat {id(self)}"
         self._states: weakref.WeakValueDictionary[int, FrameState] = weakref.WeakValueDictionary()
 
     def serve(self, arrival: Arrival) -> Verdict:
@@ -51,10 +53,19 @@ class Region:
         match policy.on_miss(arrival, found) if isinstance(found, Miss) else found:
             case Hit() as hit:
                 return policy.on_hit(arrival, hit)
+            case Eager() as eager if isinstance(found, Miss):
+                _remember(arrival, found, eager, policy)
+                return _run(eager)
             case Skip(answer) | Ready(answer):
                 return answer
 
     def __call__(self, frame: Frame, cache_entry: Any, kept_by_evaluator: dict[Any, Any]) -> Verdict:
+        state: FrameState | None = kept_by_evaluator.get(self._state_key)
+        if state is not None and state.repeats:
+            with torch._C.DisableTorchFunction():
+                repeat = state.repeats.get(repeats.key_of(frame))
+                if repeat is not None and repeat.holds(frame, (self.policy(), settings.current())):
+                    return _run(repeat.answer)
         code, dynamo_args = frame.f_code, (cache_entry, kept_by_evaluator)
         if known_code.is_never_compiled(frame):
             return verdict.skip(always=True)
@@ -77,7 +88,7 @@ class Region:
         return answer
 
     def _state_in(self, kept_by_evaluator: dict[Any, Any]) -> FrameState:
-        key = ("preheat", id(self))
+        key = self._state_key
         state: FrameState = kept_by_evaluator.get(key) or kept_by_evaluator.setdefault(key, FrameState())
         self._states[id(state)] = state
         return state
@@ -86,24 +97,21 @@ class Region:
         return [state for reference in self._states.valuerefs() if (state := reference()) is not None]
 
 
-class _Regions(SharedState):
-    def __init__(self) -> None:
-        self.all: list[tuple[str | None, Region]] = []
-        self.lock = threading.RLock()
-
-    def after_fork(self) -> None:
-        self.lock = threading.RLock()
+def _run(eager: Eager) -> Verdict:
+    if eager.is_miss:
+        outermost.note_eager()
+    return eager.verdict
 
 
-def region_for(arguments: Mapping[str, Any], on_miss: str | None) -> Region:
-    """Returns the one region for these arguments, so that compiling a function again finds its variants."""
-    regions = _Regions.get()
-    with regions.lock:
-        for chosen, region in regions.all:
-            known = region.options.arguments
-            # The text tells 1 from True, which compare equal.
-            if chosen == on_miss and repr(known) == repr(arguments) and known == arguments:
-                return region
-        region = Region(CompileOptions(arguments), functools.partial(policies.in_force, on_miss))
-        regions.all.append((on_miss, region))
-        return region
+def _remember(arrival: Arrival, miss: Miss, eager: Eager, policy: Policy) -> None:
+    """Lets calls like this one skip the lookup, and has the stores watched for an entry that fits them."""
+
+    def remember() -> None:
+        Follower.get().watch(arrival, miss.query.code, eager.is_miss)
+        if not miss.is_doubtful:
+            with torch._C.DisableTorchFunction():
+                repeat = repeats.of(miss, eager, (policy, settings.current()), arrival.started)
+                arrival.state.remember(repeats.key_of(arrival.frame), repeat, arrival.started)
+
+    # Any fault in these entries has been reported by the lookup.
+    faults.caught(remember, [])

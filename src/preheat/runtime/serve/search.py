@@ -87,13 +87,13 @@ class _Search:
         )
 
     def among_all(self, max_listing_age: float) -> Answer | None:
-        arrival, is_listed = self._arrival, False
+        arrival, may_fetch = self._arrival, False
         if arrival.cache is not None and not arrival.state.is_full:
-            self._candidates, is_listed = arrival.state.candidates(arrival.cache, arrival.identity.key, max_listing_age)
+            self._candidates, may_fetch = arrival.state.candidates(arrival.cache, arrival.identity.key, max_listing_age)
         if answer := self._first_fit() or self._readmitted():
             return answer
         # The remote store is asked only after a local miss, and no more often than the local one.
-        return self._first_fit() if is_listed and self._candidates and self._candidates.fetch() else None
+        return self._first_fit() if may_fetch and self._candidates and self._candidates.fetch() else None
 
     def among_new(self) -> Answer | None:
         if self._candidates is None:

@@ -1,0 +1,141 @@
+"""The policy: the call runs eagerly at once, and a worker is started for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Hashable
+
+import torch
+
+from preheat import notices
+from preheat.compat import dynamo_if_loaded
+from preheat.compat.evaluator import Frame
+from preheat.host import ranks
+from preheat.profile import live
+from preheat.runtime.background import worker
+from preheat.runtime.background.child import Child
+from preheat.runtime.background.history import Histories, History
+from preheat.runtime.background.outcome import Ending, Outcome
+from preheat.runtime.background.workers import MOST_PENDING, Job, Workers
+from preheat.runtime.serve import faults
+from preheat.runtime.serve.answers import EAGER, EAGER_ONCE, Answer, Miss
+from preheat.runtime.serve.arrival import Arrival
+from preheat.runtime.serve.eager import prospects, repeats
+from preheat.runtime.serve.policies import RunEagerly, WithoutCompiler
+from preheat.runtime.serve.turn import Turn
+from preheat.store.directory import DirectoryStore
+
+# Two calls show which sizes vary, and the second one's entry serves most others.
+_MOST_PENDING_OF_A_KIND = 2
+_DEFAULT_RECOMPILE_LIMIT = 8
+
+
+class CompileInBackground(RunEagerly):
+    """``on_miss="background"``."""
+
+    def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
+        if Workers.get().is_in_worker:
+            # A compiled function that the worker's frame has called. The program starts a worker of its own for it.
+            return EAGER_ONCE
+        Workers.get().warn()
+        if skip := self.left_alone(arrival, miss):
+            return skip
+        if why := _obstacle(arrival):
+            if miss.unconfirmed is None:
+                notices.warn_once(f"background: {why}", _stays_eager(arrival.name, why))
+            return super().on_miss(arrival, miss)
+        if prospects.is_trace_in_vain(arrival, miss):
+            return WithoutCompiler().on_miss(arrival, miss)
+        return self.decide(arrival, miss) if _is_closed(arrival) else self._with_worker(arrival, miss)
+
+    def _with_worker(self, arrival: Arrival, miss: Miss) -> Answer:
+        self.report(arrival, miss)
+        live.save_soon()
+        # A fork beside a trace would inherit its patches and its locks.
+        if Turn.get().was_disturbed_since(miss.changes_before) or torch.compiler.is_compiling():
+            return _FOR_THIS_CALL
+        if faults.or_warn(lambda: _offer(arrival)) is False:
+            return _FOR_THIS_CALL
+        # A call with other values may need a worker of its own.
+        values = repeats.plain_values(arrival.frame)
+        return dataclasses.replace(EAGER, only_while=lambda frame: repeats.plain_values(frame) == values)
+
+
+_FOR_THIS_CALL = dataclasses.replace(EAGER, only_while=lambda frame: False)
+
+
+def _stays_eager(name: str, why: str) -> str:
+    return f"{name} runs eagerly, and is not compiled in the background: {why}"
+
+
+def _obstacle(arrival: Arrival) -> str:
+    """Returns why this process can have no workers, or "" if it can."""
+    cache = arrival.cache
+    if sys.platform != "linux":
+        return "workers need Linux"
+    if ranks.has_peers():
+        return "the ranks of a job would change over at different times, and might mispair their collectives"
+    if cache is None or cache.keeps_nothing or not isinstance(cache.local, DirectoryStore):
+        return "a worker's entry arrives through the store, and there is none that can be written"
+    if not cache.trusts_itself:
+        return "trusted_keys is set, and this process has no signing_key among them to sign a worker's entry with"
+    return ""
+
+
+def _is_closed(arrival: Arrival) -> bool:
+    history, options = Histories.get().of(arrival.state, arrival.identity.key), arrival.options
+    limit = options.arguments.get("recompile_limit") or dynamo_if_loaded.setting("recompile_limit")
+    most_variants = max(limit or _DEFAULT_RECOMPILE_LIMIT, options.recompile_limit)
+    if not history.is_closed and (why := history.exhausted(most_variants)):
+        history.is_closed = True
+        notices.warn_once("background: limit", _stays_eager(arrival.name, why))
+    return history.is_closed
+
+
+def _keys(frame: Frame) -> tuple[Hashable, Hashable]:
+    """Returns a key for the calls that differ from this one in sizes and numbers alone, and a key for this call."""
+    with torch._C.DisableTorchFunction():
+        key, values = repeats.key_of(frame), repeats.plain_values(frame)
+    # Dynamo compiles sizes of 0 and 1 apart.
+    sizes = tuple(tuple(min(size, 2) for size in it) if type(it) is torch.Size else it for it in key)
+    return (sizes, tuple(it for it in values if type(it) not in (int, float))), (key, values)
+
+
+def _offer(arrival: Arrival) -> bool:
+    """Starts a worker for the call, if it needs one and there is room. Returns False if it should be offered again."""
+    workers, history = Workers.get(), Histories.get().of(arrival.state, arrival.identity.key)
+    kind, call = ((history, key) for key in _keys(arrival.frame))
+
+    def work(channel: int) -> None:
+        workers.is_in_worker = True
+        worker.work(arrival, channel)
+
+    starting = workers.starting
+    if not starting.acquire(blocking=False):
+        return False
+    try:
+        pending = tuple(workers.jobs)
+        alike = [job for job in pending if job.kind == kind]
+        has_room = len(pending) < MOST_PENDING and len(alike) < _MOST_PENDING_OF_A_KIND
+        if has_room and history.allows(call) and all(job.call != call for job in alike):
+            on_end = functools.partial(_on_end, history, arrival.name, call)
+            try:
+                workers.add(Job(Child(work), kind, call, lambda: history.allows(call), on_end))
+            except (OSError, RuntimeError) as error:
+                on_end(Outcome(Ending.FAILED, f"no worker could be started ({error})"))
+                workers.warn()
+        return True
+    finally:
+        starting.release()
+
+
+def _on_end(history: History, name: str, call: Hashable, outcome: Outcome) -> None:
+    if why := history.note(call, outcome):
+        Workers.get().note_problem(f"background: {outcome.ending}", _stays_eager(name, why))
+    else:
+        notices.tell(f"{name} was compiled in the background")
+    # Calls that found no room are offered again.
+    for state in Histories.get().states():
+        state.look_again()

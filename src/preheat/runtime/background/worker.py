@@ -1,0 +1,149 @@
+"""What runs in a worker: it makes the call that missed, compiles its frame, and stores the entry."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import NoReturn
+
+import msgspec
+import torch
+
+from preheat import process
+from preheat.compat import dynamo_if_loaded, evaluator
+from preheat.compat.evaluator import Verdict
+from preheat.counters import Outcome as Served
+from preheat.entry.records import Entry
+from preheat.errors import NotReplayable, PreheatWarning
+from preheat.host import events
+from preheat.process import State
+from preheat.profile import live
+from preheat.runtime.background import fence
+from preheat.runtime.background.frame_call import FrameCall
+from preheat.runtime.background.outcome import Ending, Outcome
+from preheat.runtime.serve.answers import Answer, Miss
+from preheat.runtime.serve.arrival import Arrival, CompileOptions
+from preheat.runtime.serve.policies import Compile
+from preheat.runtime.serve.region import Region
+from preheat.store.journal import Event
+
+_LONGEST_REASON = 300
+
+
+class _CompileForParent(Compile):
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        # The parent has saved the sizes that it has met since the fork.
+        live.reload()
+        return super().decide(arrival, miss)
+
+
+class _EntriesInUse(State):
+    def __init__(self) -> None:
+        self.count = 0
+
+    def on_use(self, key: str) -> None:
+        self.count += key.startswith(Entry.kind)
+
+
+class _Worker(Region):
+    """A region that ends the process instead of running the first frame, unless that is needed to reach others."""
+
+    def __init__(self, call: FrameCall, channel: int, may_run: bool) -> None:
+        policy = _CompileForParent()
+        super().__init__(CompileOptions(call.options), lambda: policy)
+        self._channel = channel
+        self._may_run = may_run
+        self._fence = fence.Fence(_finish)
+        self._has_told = False
+
+    def serve(self, arrival: Arrival) -> Verdict:
+        self._fence.take_down()
+        answer = super().serve(arrival) if self._has_told else self._serve_first(arrival)
+        # Uploads cannot go on behind the fence.
+        process.flush()
+        self._fence.put_up()
+        return answer
+
+    def _serve_first(self, arrival: Arrival) -> Verdict:
+        reported: list[Event] = []
+        events.subscribe(reported.append)
+        entries = _EntriesInUse.get()
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", PreheatWarning)
+                answer = super().serve(arrival)
+            process.flush()
+        except Exception as error:
+            _tell(self._channel, _failure(error))
+            _finish()
+        faults = [str(it.message).removeprefix("preheat: ") for it in caught if it.category is PreheatWarning]
+        outcome = _outcome(entries.count > 0, reported, faults)
+        _tell(self._channel, outcome)
+        self._has_told = True
+        if outcome.why or not (self._may_run and _leads_on(answer) and fence.unshare_memory()):
+            _finish()
+        return answer
+
+    def run(self, call: FrameCall) -> NoReturn:
+        # Opened now, since the callback asks for it while the fence is up.
+        self.cache()
+        try:
+            self._fence.put_up()
+            evaluator.eval_frame.set_eval_frame(self)
+            call.function(*call.args, **call.kwargs)
+        finally:
+            evaluator.eval_frame.set_eval_frame(None)
+            self._fence.take_down()
+            _finish()
+
+
+def _leads_on(answer: Verdict) -> bool:
+    """Returns whether running the frame may lead to others: it has a graph break, or Dynamo has given it up."""
+    return answer.guarded_code is None or any("__resume" in name for name in answer.guarded_code.code.co_names)
+
+
+def _outcome(has_entry: bool, reported: list[Event], faults: list[str]) -> Outcome:
+    if has_entry:
+        return Outcome(Ending.FOUND if all(it.outcome == Served.DIRECT_HIT for it in reported) else Ending.STORED)
+    if unstored := next((it.unstored for it in reported if it.unstored), ""):
+        return Outcome(Ending.IMPOSSIBLE, f"what it compiles to cannot be stored, since {unstored}")
+    if any(it.outcome == Served.EAGER_FALLBACK for it in reported):
+        return Outcome(Ending.BAD_CALL, "no stored graph fits it, and there is no C++ compiler here")
+    return Outcome(Ending.FAILED, faults[-1] if faults else "Dynamo made no variant for it")
+
+
+def _failure(error: Exception) -> Outcome:
+    if isinstance(error, NotReplayable):
+        return Outcome(Ending.IMPOSSIBLE, f"it cannot be handed to a worker, since {error}")
+    # Dynamo raises this where the program's own operation would fail.
+    ending = Ending.BAD_CALL if type(error).__name__ == "TorchRuntimeError" else Ending.FAILED
+    text = next(iter(str(error).strip().splitlines()), "")[:_LONGEST_REASON]
+    return Outcome(ending, f"its compile failed with {type(error).__name__}: {text}")
+
+
+def _tell(channel: int, outcome: Outcome) -> None:
+    os.write(channel, msgspec.json.encode(outcome) + b"\n")
+
+
+def _finish() -> NoReturn:
+    try:
+        process.flush()
+    finally:
+        os._exit(0)
+
+
+def work(arrival: Arrival, channel: int) -> None:
+    """Compiles the frame that has arrived, in a fork of its process. The outcome is written to ``channel``."""
+    try:
+        # One compiler at a time leaves cores to the program, and keeps every process in the worker's group.
+        dynamo_if_loaded.compile_on_one_thread()
+        call = FrameCall.of(arrival)
+        if not torch.cuda._is_in_bad_fork():
+            _Worker(call, channel, may_run=True).run(call)
+        _move_to_new_python(call, channel)
+    except Exception as error:
+        _tell(channel, _failure(error))
+
+
+def _move_to_new_python(call: FrameCall, channel: int) -> NoReturn:
+    raise NotReplayable("a fork cannot use CUDA")

@@ -1,0 +1,66 @@
+"""The outermost call of a compiled function that a thread is in, and whether a miss has left part of it to eager."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from preheat.compat import version
+from preheat.entry.digest import of_inputs
+from preheat.process import SharedState
+from preheat.profile.histogram import Signature
+from preheat.replay import frames
+from preheat.runtime.observe.calls import EntryFrame
+
+
+class OuterCall(NamedTuple):
+    top: EntryFrame
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def signature(self) -> Signature:
+        return self.top.counter.reader.signature(self.args, self.kwargs)
+
+    @property
+    def manner(self) -> str:
+        """The call's dtypes, flags and modes. Calls that differ in these are likely to need variants of their own."""
+        given = [*self.args, *(self.kwargs[name] for name in sorted(self.kwargs))]
+        tensors = sorted({f"{it.dtype} {it.device.type}" for it in frames.leaves(given) if torch.is_tensor(it)})
+        flags = [it for it in given if it is None or type(it) is bool]
+        training = [each.training for each in self.objects() if issubclass(type(each), torch.nn.Module)]
+        modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled())
+        return repr((tensors, flags, training, modes))
+
+    def objects(self) -> list[Any]:
+        """Returns what the call is given, and what its function belongs to, holds or names."""
+        return list(frames.leaves([self.top.holds(), list(self.args), dict(self.kwargs)]))
+
+    @property
+    def lookup(self) -> str:
+        """The key under which the missed calls of this function are stored."""
+        return of_inputs(tuple(self.top.counter.identity), version.torch_build())
+
+
+class _OfThread(threading.local):
+    # The fields of an OuterCall, or None between calls. A plain tuple is quicker to make.
+    call: tuple[Any, ...] | None = None
+    is_eager = False
+
+
+class Outermost(SharedState):
+    def __init__(self) -> None:
+        self.of_thread = _OfThread()
+
+
+def current() -> OuterCall | None:
+    """Returns this thread's outermost call, or None if there is none whose arguments can be named."""
+    fields = Outermost.get().of_thread.call
+    return OuterCall(*fields) if fields and fields[0] is not None else None
+
+
+def note_eager() -> None:
+    Outermost.get().of_thread.is_eager = True

@@ -1,0 +1,95 @@
+"""Remembers calls that were left to eager, so that the next one like them costs no lookup.
+
+Running a frame eagerly is never wrong. So the only risk is to overlook an entry that has come to fit. Against that, a
+remembered miss holds one failed guard for each entry, which is tried again at each call, and it expires.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+import types
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from preheat.compat import evaluator
+from preheat.compat.evaluator import Frame
+from preheat.replay import frames
+from preheat.replay.guards import obstacles
+from preheat.replay.guards.obstacles import Obstacle
+from preheat.runtime.serve.answers import Eager, Miss
+
+_MAX_INPUTS = 64
+# A miss is remembered for this many times as long as its lookup took, so that lookups take little of the time.
+_LOOKUPS_PER_LIFE = 100
+_SHORTEST_LIFE = 1.0
+_LONGEST_LIFE = 60.0
+_NESTING = (list, tuple, dict)
+_PLAIN = frozenset({bool, int, float, str})
+
+
+def key_of(frame: Frame) -> tuple[Any, ...]:
+    """Returns what calls must share to count as repeats: modes, sizes, types, and the models and functions given."""
+    key: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled()]
+    for value in _inputs(frame):
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            key += value.dtype, None if value.is_nested else value.shape
+        elif kind is types.MethodType:
+            key += id(value.__self__), id(value.__func__)
+        else:
+            # One code object, such as a decorator's wrapper, can be the frame of many models.
+            key.append(id(value) if callable(value) else kind)
+    return tuple(key)
+
+
+def plain_values(frame: Frame) -> tuple[Any, ...]:
+    """Returns the numbers, flags and strings among a frame's inputs."""
+    return tuple([value for value in _inputs(frame) if type(value) in _PLAIN])
+
+
+def _inputs(frame: Frame) -> Sequence[Any]:
+    values = list(frame.f_locals.values())
+    for value in values:
+        if issubclass(type(value), _NESTING):
+            return list(itertools.islice(frames.leaves(values), _MAX_INPUTS))
+    return values
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    """A remembered miss. ``terms`` is whatever else must be unchanged, such as the policy."""
+
+    answer: Eager
+    terms: Hashable
+    obstacles: Sequence[Obstacle]
+    global_state: Any
+    expiry: float
+
+    def holds(self, frame: Frame, terms: Hashable) -> bool:
+        if terms != self.terms or time.perf_counter() > self.expiry or not self.global_state.check():
+            return False
+        for obstacle in self.obstacles:  # noqa: SIM110 (a generator would add a microsecond to each call)
+            if not obstacle(frame):
+                return False
+        return True
+
+
+def _obstacles(miss: Miss) -> list[Obstacle]:
+    """Returns a failed guard of each entry that a call with the same key might yet fit."""
+    query, stored = miss.query, miss.candidates.all if miss.candidates else ()
+    fixed = {id(each) for each in _inputs(query.frame) if type(each) is torch.Tensor and not each.is_nested}
+    bodies = (it.body for it in stored if it.entry.code == query.code and not it.shortfalls)
+    found = (obstacles.find(body.guards, query.frame, query.fingerprints, fixed) for body in bodies if body)
+    return list(filter(None, found))
+
+
+def of(miss: Miss, answer: Eager, terms: Hashable, started: float) -> Repeat:
+    """Returns a miss in the form that is remembered. Its lookup began at ``started``."""
+    standing = [*filter(None, [answer.only_while]), *_obstacles(miss)]
+    now = time.perf_counter()
+    life = min(max(_SHORTEST_LIFE, _LOOKUPS_PER_LIFE * (now - started)), _LONGEST_LIFE)
+    return Repeat(answer, terms, standing, evaluator.guards.GlobalStateGuard(), now + life)

@@ -1,0 +1,213 @@
+"""on_miss="background": the call is answered eagerly, and a worker compiles."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+HELPERS = """
+    import glob, signal, time
+    def calls(): return preheat.stats().compiled_calls, preheat.stats().eager_calls
+    def children():
+        stats = (open(file).read().rpartition(")")[2].split() + [file] for file in glob.glob("/proc/[0-9]*/stat"))
+        return [int(it[-1].split("/")[2]) for it in stats if int(it[1]) == os.getpid()]
+"""
+
+
+def run(project, source, **options):
+    return project.write(HELPERS + source).run(on_miss="background", **options)
+
+
+def test_call_is_answered_eagerly_and_later_ones_hit_without_dynamo(project):
+    result = run(
+        project,
+        """
+    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh()).eval()
+    x, fast = data(256, 256), torch.compile(model)
+    with torch.no_grad():
+        expected = model(x)  # Starts OpenMP's threads, which a fork does not have.
+        for _ in range(3): same(fast(x), expected)
+        [worker] = children()
+        assert calls() == (0, 3) and not preheat.wait(0) and preheat.wait()
+        same(fast(x), expected)
+    assert calls() == (1, 3) and not children() and "torch._dynamo" not in sys.modules
+    """,
+        dynamo=False,
+    )
+    assert result.served == {"eager_fallbacks": 1, "direct_hits": 1}
+
+
+def test_one_worker_goes_past_graph_breaks_and_trains(project):
+    result = run(
+        project,
+        """
+    import copy
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Linear(256, 256), nn.BatchNorm1d(256)
+        def forward(self, x):
+            x = self.norm(self.first(x))
+            print("BREAK")
+            return x.sin().sum() if x.abs().sum() > 0 else x
+    model = Net()
+    twin, fast = copy.deepcopy(model), torch.compile(model)
+    for seed in range(3):
+        for each in (twin, fast): each(data(256, 256, seed=seed)).mul(0.01).backward()
+        same([it.grad for it in model.parameters()], [it.grad for it in twin.parameters()])
+        same(model.state_dict(), twin.state_dict())
+        assert preheat.wait()
+    assert calls() == (2, 1), calls()
+    """,
+    )
+    assert result.served == {"eager_fallbacks": 1, "direct_hits": 3} and result.stdout.count("BREAK") == 6
+
+
+def test_no_side_effect_is_repeated_by_a_worker(project):
+    result = run(
+        project,
+        """
+    log = open("kept-open", "a", buffering=1)
+    def by_descriptor(): log.write("x\\n")
+    def by_name():
+        with open("by-name", "a") as file: file.write("x\\n")
+    def by_folder(): os.mkdir(f"folder-{os.getpid()}-{time.monotonic()}")
+    effects = [torch.compiler.disable(it) for it in (by_descriptor, by_name, by_folder)]
+    def f(x):
+        effects[0]()
+        effects[1]()
+        effects[2]()
+        return x + 1
+    def g(x, shared):
+        shared.add_(1)
+        print(end="")
+        return x + 1
+    made = 0
+    while calls()[0] == 0 and made < 8:
+        same(torch.compile(f)(data(4)), data(4) + 1)
+        made += 1
+        preheat.wait()
+    assert [len(open(name).readlines()) for name in ("kept-open", "by-name")] == [made, made]
+    assert len(glob.glob("folder-*")) == made and calls() == (1, made - 1)
+    shared = torch.zeros(1).share_memory_()
+    torch.compile(g)(data(4), shared)
+    preheat.wait()
+    assert shared.item() == 1
+    """,
+    )
+    assert "compiles" not in result.served
+
+
+def test_sizes_that_keep_changing_cost_two_workers(project):
+    result = run(
+        project,
+        """
+    fast = torch.compile(lambda x: x.sin() * 2)
+    for size in range(2, 40): same(fast(data(size)), data(size).sin() * 2)
+    assert len(children()) == 2 and preheat.wait()
+    for size in range(30, 90): same(fast(data(size)), data(size).sin() * 2)
+    assert calls() == (60, 38) and not children()
+    """,
+    )
+    assert result.served["direct_hits"] == 1
+
+
+def test_worker_that_is_killed_or_hangs_costs_one_warning(project):
+    result = run(
+        project,
+        """
+    from preheat.runtime.background import workers
+    workers._GRACE_SECONDS = workers._SECONDS_BETWEEN_CHECKS = 0.1
+    fast = torch.compile(lambda x: x.cos())
+    for number in (signal.SIGKILL, signal.SIGSTOP):
+        same(fast(data(4)), data(4).cos())
+        [worker] = children()
+        while os.getpriority(os.PRIO_PROCESS, worker) == os.nice(0): time.sleep(0.001)
+        os.kill(worker, number)
+        assert preheat.wait(60)
+    same(fast(data(4)), data(4).cos())
+    assert calls() == (0, 3) and not children()
+    """,
+        strict=0,
+        lease_wait=0.1,
+    )
+    [warning] = result.warnings
+    assert "its worker was killed" in warning
+
+
+def test_failed_compile_is_not_repeated_and_a_bad_call_spoils_nothing(project):
+    result = run(
+        project,
+        """
+    import pytest
+    def breaks(x):
+        print(end="")
+        return x + 1
+    whole = torch.compile(breaks, fullgraph=True)
+    for _ in range(3):
+        same(whole(data(4)), data(4) + 1)
+        preheat.wait()
+    whole(data(4))
+    assert not children()
+    product = torch.compile(lambda a, b: a @ b)
+    for size in (1, 2, 3, 5):
+        with pytest.raises(RuntimeError, match="shapes cannot"): product(data(4, 4), data(size, 4))
+        preheat.wait()
+    for _ in range(2):
+        product(data(4, 4), data(4, 4))
+        preheat.wait()
+    assert calls() == (1, 5), calls()
+    """,
+        strict=0,
+    )
+    assert len(result.warnings) == 2 and "its compile failed with Unsupported" in result.warnings[0]
+
+
+def test_what_cannot_be_stored_says_why_once(project):
+    result = run(
+        project,
+        """
+    fast = torch.compile(nn.Linear(4, 4), options={"freezing": True})
+    with torch.no_grad():
+        for size in (2, 3, 4):
+            fast(data(size, 4))
+            assert len(children()) == (size == 2) and preheat.wait()
+    preheat.configure(readonly=True)
+    for size in (2, 3): torch.compile(lambda x: x + 1)(data(size))
+    assert calls() == (0, 5) and not children()
+    """,
+        strict=0,
+    )
+    unstored, readonly = result.warnings
+    assert "freezing builds the weights" in unstored and "none that can be written" in readonly
+
+
+def test_worker_and_its_compiler_die_with_a_parent_that_is_killed(project):
+    compiler = project.folder / "slow-compiler"
+    compiler.write_text("#!/bin/sh\necho $$ $PPID > pids.tmp; mv pids.tmp pids; exec sleep 600\n")
+    compiler.chmod(0o755)
+    source = """
+    torch.compile(lambda x: x + 1)(data(4))
+    if os.fork() == 0:  # Another child must not keep the worker alive.
+        print("SIBLING", os.getpid(), flush=True)
+        time.sleep(60)
+        os._exit(0)
+    while not os.path.exists("pids"): time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    result = project.write(HELPERS + source).run(on_miss="background", check=False, dynamo=False, CXX=compiler)
+    try:
+        stats = [Path(f"/proc/{pid}/stat") for pid in (project.folder / "pids").read_text().split()]
+        give_up = time.monotonic() + 20
+        while any(map(is_alive, stats)) and time.monotonic() < give_up:
+            time.sleep(0.05)
+        assert result.status == -signal.SIGKILL and len(stats) == 2 and not any(map(is_alive, stats))
+    finally:
+        os.kill(int(result.stdout.split()[1]), signal.SIGKILL)
+
+
+def is_alive(stat):
+    try:
+        return stat.read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
