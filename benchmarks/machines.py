@@ -29,7 +29,7 @@ def folder_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
-def _environment(variables: Mapping[str, str] | None) -> dict[str, str]:
+def environment(variables: Mapping[str, str] | None) -> dict[str, str]:
     """An empty value takes a variable away."""
     own = {name: text for name, text in os.environ.items() if not name.startswith(("PREHEAT_", "TORCHINDUCTOR_"))}
     return {name: text for name, text in {**own, **(variables or {})}.items() if text}
@@ -37,7 +37,7 @@ def _environment(variables: Mapping[str, str] | None) -> dict[str, str]:
 
 def command(*arguments: object, variables: Mapping[str, str] | None = None) -> str:
     line = [sys.executable, "-m", "preheat", *map(str, arguments)]
-    return subprocess.run(line, env=_environment(variables), check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(line, env=environment(variables), check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def run(
@@ -59,7 +59,7 @@ def run(
         env = {"TMPDIR": str(folder), "PREHEAT_DIR": str(store or Path(scratch, "store")), "PREHEAT_STRICT": "1"}
         env["TRITON_HOME"] = str(folder)
         env |= {} if compiler else {"PATH": scratch, "CXX": str(Path(scratch, "no-compiler"))}
-        env = _environment({**env, **(variables or {})})
+        env = environment({**env, **(variables or {})})
         started, result, printed = time.perf_counter(), None, []
         argv = [sys.executable, *map(str, arguments)]
         with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=errors, text=True) as process:

@@ -12,6 +12,8 @@ from preheat.compat import memory_file
 
 # Set by `preheat build`, to its file.
 BUILD_VARIABLE = "_PREHEAT_BUILD"
+# Set by `preheat build --watch`, to a file of the missed calls to build in place of the profile's plan.
+MISSED_VARIABLE = "_PREHEAT_MISSED"
 
 
 @contextlib.contextmanager

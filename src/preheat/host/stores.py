@@ -80,6 +80,11 @@ def is_replaced() -> bool:
     return Stores.get().replacement is not None
 
 
+def are_replaced() -> bool:
+    """Returns whether the stores are a sandbox's, which no other process can see."""
+    return Stores.get().replacement is not None
+
+
 def folder() -> Path:
     return settings.current().dir or default_folder()
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import resource
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from preheat.errors import SettingsError
 from preheat.launch.command import become
@@ -61,8 +62,23 @@ def exit_code(status: int) -> int:
     return 128 + number
 
 
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """Holds signals back for the block. A thread that starts in it never takes one that ``run`` waits for."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def resume_signals() -> None:
+    """Lets signals act on this process again, after ``run``."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*_FORWARDED, signal.SIGCHLD})
+
+
 def stop_forwarding() -> None:
     """Lets signals act on this process again. Those that came for the program after its end are dropped."""
     while signal.sigtimedwait(_FORWARDED, 0) is not None:
         pass
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*_FORWARDED, signal.SIGCHLD})
+    resume_signals()

@@ -15,15 +15,13 @@ from preheat.errors import StoreError
 from preheat.profile.histogram import Shape, Signature
 from preheat.store.base import Store
 from preheat.store.cache import Cache
-from preheat.store.objects import Parcel, open_record, record_key
+from preheat.store.objects import MISSED, Parcel, open_record, record_key
 
 T = TypeVar("T")
-# As many as a builder reads at once. The rest wait for its next round.
-MOST_READ = 256
 
 
 class MissedCall(Record, frozen=True, kw_only=True):
-    kind = "missed"
+    kind = MISSED
     # The call's dtypes, flags and modes. Only a call with the same ones can be resized into this one.
     manner: str
     tensors: dict[str, Shape]
@@ -38,6 +36,10 @@ class MissedCall(Record, frozen=True, kw_only=True):
     @property
     def signature(self) -> Signature:
         return tuple(sorted([*self.tensors.items(), *self.numbers.items()], key=lambda pair: pair[0]))
+
+
+def lookup_in(key: str) -> str:
+    return key.split("/")[1]
 
 
 def send(cache: Cache, lookup: str, call: MissedCall) -> None:

@@ -163,6 +163,11 @@ def variants_of(name: str, frame: FrameProfile, budget: int = STATIC_BUDGET) -> 
     return general + [variant(pattern_of(it, {}), {it: frame.rows[it]}, static=True) for it in hot]
 
 
+def variant_for(name: str, signature: Signature) -> Variant:
+    """Returns the variant for one call of which no profile knows."""
+    return Variant(name, False, 1, 0.0, pattern_of(signature, {}), {signature: Count(1)})
+
+
 def recompile_limit_for(variants: Iterable[Variant]) -> int:
     """Returns the recompile limit that a plan needs. A static variant is loaded twice: to be timed, and to serve."""
     return _SPARE_VARIANTS + sum(1 + variant.static for variant in variants)

@@ -20,6 +20,7 @@ from preheat.store.signing import SIGNATURES
 
 BLOBS = "blobs"
 JOURNALS = "journals"
+MISSED = "missed"
 MAX_BLOB_BYTES = 2**31
 # Zstandard unpacks this to 32 MiB at most.
 _PIECE_BYTES = 1024
@@ -43,8 +44,8 @@ def is_record(key: str) -> bool:
 
 
 def is_portable(key: str) -> bool:
-    """Returns whether the key is of a record that goes into copies and bundles. A fleet's journal stays put."""
-    return is_record(key) and store_kind(key) != JOURNALS
+    """Returns whether the key is of a record that goes into copies and bundles. What a fleet reports stays put."""
+    return is_record(key) and store_kind(key) not in (JOURNALS, MISSED)
 
 
 def pack_blob(data: bytes) -> bytes:

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
-import json
+import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from preheat import wording
 from preheat.host import command_log, jobs, ranks
-from preheat.profile import live
+from preheat.profile import live, planner
+from preheat.profile.missed import MissedCall, lookup_in
 from preheat.runtime.ahead.rehearsal import ExampleCall
-from preheat.runtime.ahead.results import Prepared
-from preheat.runtime.ahead.warm_up import WarmUp
+from preheat.runtime.ahead.results import BuildReport, Prepared
+from preheat.runtime.ahead.undo import undone
+from preheat.runtime.ahead.warm_up import WarmUp, sources
 from preheat.runtime.observe.rehearsers import Rehearsers
+
+# Loaded variants count towards Dynamo's limit, and a fleet may have needed more than it allows by default.
+_MOST_VARIANTS = 32
 
 
 def _lines(title: str, total: int) -> Callable[[Prepared], None]:
@@ -71,16 +79,43 @@ class BuildAhead(WarmUp):
         prepared, unprofiled = len(self.prepared), len(self.unprofiled)
         live.stored(whole=True)
         super()._prepare(call)
-        news = {
-            "job": jobs.name(),
-            "prepared": [dataclasses.asdict(each) for each in self.prepared[prepared:]],
-            "unprofiled": self.unprofiled[unprofiled:],
-        }
+        self._report(call, prepared=self.prepared[prepared:], unprofiled=self.unprofiled[unprofiled:])
+
+    def _report(self, call: ExampleCall, **news: Any) -> None:
+        report = BuildReport(jobs.name(), call.outer.lookup, call.top.counter.identity.name, **news)
         # Reported at once, since a server's script may never end by itself.
-        command_log.append(self._results_file, json.dumps(news).encode(), "the build was not told of a result")
+        command_log.append(self._results_file, msgspec.json.encode(report), "the build was not told of a result")
+
+
+class BuildMissed(BuildAhead):
+    """Builds the calls that other machines have missed, in place of the profile's plan."""
+
+    def __init__(self, results_file: str, calls: Mapping[str, MissedCall]) -> None:
+        super().__init__(results_file)
+        self._calls = calls
+
+    def _prepare(self, call: ExampleCall) -> None:
+        outer, name = call.outer, call.top.counter.identity.name
+        wanted = (outer.lookup, outer.manner, sources(outer.signature))
+        calls = {
+            key: it for key, it in self._calls.items() if (lookup_in(key), it.manner, sources(it.signature)) == wanted
+        }
+        call.region.options.recompile_limit = max(call.region.options.recompile_limit, _MOST_VARIANTS)
+        self._report(call)
+        with self.progress(name, len(calls)) as advance, undone(outer.objects()):
+            for key, each in calls.items():
+                variant = planner.variant_for(name, each.signature)
+                outcome, detail = self._contained(variant, lambda it: self._general(call, it))
+                advance(done := Prepared(name, variant.inputs, False, 0.0, outcome.value, detail))
+                self._report(call, missed={key: done})
 
 
 def start(results_file: str) -> None:
     rehearsers = Rehearsers.get()
-    if rehearsers.of_all_threads is None:
+    if rehearsers.of_all_threads is not None:
+        return
+    if file := os.environ.get(command_log.MISSED_VARIABLE):
+        calls = msgspec.json.decode(Path(file).read_bytes(), type=dict[str, MissedCall])
+        rehearsers.of_all_threads = BuildMissed(results_file, calls)
+    else:
         rehearsers.of_all_threads = BuildAhead(results_file)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class Result(enum.StrEnum):
@@ -27,6 +27,20 @@ class Prepared:
     # The value of a Result.
     outcome: str
     detail: str = ""
+
+
+@dataclass(frozen=True)
+class BuildReport:
+    """What a program tells ``preheat build`` about one compiled function."""
+
+    job: str
+    # The key under which the function's missed calls are stored.
+    lookup: str
+    frame: str
+    prepared: list[Prepared] = field(default_factory=list)
+    unprofiled: list[str] = field(default_factory=list)
+    # What became of missed calls, by their keys.
+    missed: dict[str, Prepared] = field(default_factory=dict)
 
 
 def settled(results: Sequence[Prepared]) -> list[Prepared]:

@@ -42,7 +42,9 @@ def try_static(call: ExampleCall, signature: Signature, cache: Cache) -> tuple[R
     """Builds and times a static variant, and stores it if it is faster. Returns the outcome and a remark on it."""
     identity, machine = call.top.counter.identity, (version.torch_build(), sorted(target.cpu_features()))
     options = sorted((name, it) for name, it in call.region.options.arguments.items() if isinstance(it, str | bool))
-    lookup = of_inputs(tuple(identity), repr(signature), call.outer.manner, options, machine, settings.current().target)
+    lookup = of_inputs(
+        tuple(identity), repr(signature), repr(call.outer.traits), options, machine, settings.current().target
+    )
     cache.fetch(Trial, lookup)
     if earlier := cache.find(Trial, lookup).records:
         return Result.DROPPED, f"{next(iter(earlier.values())).speed_up:.2f} x as fast when it was timed before"

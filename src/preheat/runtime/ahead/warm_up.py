@@ -40,7 +40,7 @@ def _outcome_since(before: counters.Stats) -> Result:
     return Result.CONFIRMED if now.confirmed > before.confirmed else Result.LOADED
 
 
-def _sources(signature: Signature) -> set[tuple[str, bool]]:
+def sources(signature: Signature) -> set[tuple[str, bool]]:
     return {(source, isinstance(value, histogram.Shape)) for source, value in signature}
 
 
@@ -85,7 +85,7 @@ class WarmUp:
         if not self._busy.acquire(blocking=False):
             return
         try:
-            kind = (call.top, call.outer.manner, frozenset(_sources(call.outer.signature)))
+            kind = (call.top, call.outer.manner, frozenset(sources(call.outer.signature)))
             if kind not in self._met:
                 self._met.add(kind)
                 with ReportHooks.get().own_work():
@@ -95,10 +95,10 @@ class WarmUp:
 
     def _prepare(self, call: ExampleCall) -> None:
         name, plan = call.top.counter.identity.name, _plan(call)
-        given = _sources(call.outer.signature)
+        given = sources(call.outer.signature)
         # If no variant has this call's arguments, those from before the function gained an argument will do.
-        fitting = [it for it in plan if _sources(it.typical) == given] or [
-            it for it in plan if _sources(it.typical) < given
+        fitting = [it for it in plan if sources(it.typical) == given] or [
+            it for it in plan if sources(it.typical) < given
         ]
         if not plan:
             self.unprofiled.append(name)
@@ -196,6 +196,8 @@ class WarmUp:
             if signature not in tried:
                 call.again(signature)
         if counters.stats().eager_fallbacks > counted.eager_fallbacks:
+            if call.region.policy().defers:
+                return Result.SKIPPED, "it is not stored, and is left to the background"
             return Result.FAILED if variant.calls else Result.SKIPPED, "it is not stored, and cannot be compiled here"
         return _outcome_since(counted), ""
 

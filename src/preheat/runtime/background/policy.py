@@ -12,7 +12,7 @@ import torch
 from preheat import notices
 from preheat.compat import dynamo_if_loaded
 from preheat.compat.evaluator import Frame
-from preheat.host import ranks
+from preheat.host import ranks, stores
 from preheat.profile import live
 from preheat.runtime.background import worker
 from preheat.runtime.background.child import Child
@@ -25,7 +25,6 @@ from preheat.runtime.serve.arrival import Arrival
 from preheat.runtime.serve.eager import prospects, repeats
 from preheat.runtime.serve.policies import RunEagerly, WithoutCompiler
 from preheat.runtime.serve.turn import Turn
-from preheat.store.directory import DirectoryStore
 
 # Two calls show which sizes vary, and the second one's entry serves most others.
 _MOST_PENDING_OF_A_KIND = 2
@@ -34,6 +33,8 @@ _DEFAULT_RECOMPILE_LIMIT = 8
 
 class CompileInBackground(RunEagerly):
     """``on_miss="background"``."""
+
+    defers = True
 
     def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
         if Workers.get().is_in_worker:
@@ -77,7 +78,7 @@ def _obstacle(arrival: Arrival) -> str:
         return "workers need Linux"
     if ranks.has_peers():
         return "the ranks of a job would change over at different times, and might mispair their collectives"
-    if cache is None or cache.keeps_nothing or not isinstance(cache.local, DirectoryStore):
+    if cache is None or cache.keeps_nothing or stores.are_replaced():
         return "a worker's entry arrives through the store, and there is none that can be written"
     if not cache.trusts_itself:
         return "trusted_keys is set, and this process has no signing_key among them to sign a worker's entry with"

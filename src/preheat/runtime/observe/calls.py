@@ -121,6 +121,11 @@ class EntryFrame:
     def counter(self) -> CallCounter:
         return CallCounter(_identity(self._frame, is_top=True), Parameters(self.function, len(self._owner)))
 
+    @lazy.attribute
+    def key(self) -> str:
+        """The lookup key of the frame's entries."""
+        return frames.identify(self._frame).key
+
     def holds(self) -> list[Any]:
         """Returns the objects that the function belongs to, closes over or names."""
         scope = self.function.__globals__

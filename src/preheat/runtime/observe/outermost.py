@@ -15,6 +15,8 @@ from preheat.profile.histogram import Signature
 from preheat.replay import frames
 from preheat.runtime.observe.calls import EntryFrame
 
+_MODES = ("gradients", "inference mode", "autocast")
+
 
 class OuterCall(NamedTuple):
     top: EntryFrame
@@ -26,14 +28,26 @@ class OuterCall(NamedTuple):
         return self.top.counter.reader.signature(self.args, self.kwargs)
 
     @property
-    def manner(self) -> str:
+    def traits(self) -> tuple[Any, ...]:
         """The call's dtypes, flags and modes. Calls that differ in these are likely to need variants of their own."""
         given = [*self.args, *(self.kwargs[name] for name in sorted(self.kwargs))]
-        tensors = sorted({f"{it.dtype} {it.device.type}" for it in frames.leaves(given) if torch.is_tensor(it)})
+        tensors = sorted(
+            {f"{it.dtype} {it.device.type}" for it in frames.leaves(given) if issubclass(type(it), torch.Tensor)}
+        )
         flags = [it for it in given if it is None or type(it) is bool]
         training = [each.training for each in self.objects() if issubclass(type(each), torch.nn.Module)]
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled())
-        return repr((tensors, flags, training, modes))
+        return tensors, flags, training, modes
+
+    @property
+    def manner(self) -> str:
+        """The call's traits in words."""
+        tensors, flags, training, modes = self.traits
+        words = [f"{each.removeprefix('torch.')} tensors" for each in tensors]
+        words += [f"the flags {flags}"] * bool(flags)
+        words += [f"modules in {'/'.join('train' if it else 'eval' for it in training)} mode"] * bool(training)
+        words += [f"{name} {'on' if it else 'off'}" for name, it in zip(_MODES, modes, strict=True)]
+        return ", ".join(words)
 
     def objects(self) -> list[Any]:
         """Returns what the call is given, and what its function belongs to, holds or names."""
@@ -42,7 +56,7 @@ class OuterCall(NamedTuple):
     @property
     def lookup(self) -> str:
         """The key under which the missed calls of this function are stored."""
-        return of_inputs(tuple(self.top.counter.identity), version.torch_build())
+        return of_inputs(self.top.key, self.top.counter.identity.code, version.torch_build())
 
 
 class _OfThread(threading.local):

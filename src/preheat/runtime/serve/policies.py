@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 class Policy(abc.ABC):
     # Whether a compiler may be run.
     may_build = False
+    # Whether a frame that has missed is compiled elsewhere, without another call.
+    defers = False
     # The seconds for which a listing of the stores is used again.
     max_listing_age = 0.0
 
