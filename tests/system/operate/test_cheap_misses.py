@@ -1,6 +1,11 @@
 """A call that is left to eager: what it imports, what it repeats, how it is counted, and how it comes to hit."""
 
+import types
+
 import pytest
+import torch
+
+from preheat.compat import dynamo_if_loaded
 
 COUNT_LOOKUPS = """
     import threading, time
@@ -24,19 +29,14 @@ def test_miss_with_no_compiler_imports_no_dynamo(project, on_miss):
         assert "torch._dynamo" not in sys.modules
     """)
     run = project.run(on_miss=on_miss, compiler=False, dynamo=False, strict=0)
-    assert run.misses == {"new": 2} and len(run.warnings) == (on_miss in ("compile", "background"))
+    # The hook is a frame too, if the call gets that far.
+    assert run.misses == {"new": 2 if on_miss == "error" else 3}
+    assert len(run.warnings) == (on_miss in ("compile", "background"))
 
 
 def test_frames_that_are_skipped_without_asking_dynamo_are_ones_that_it_skips():
-    import importlib
-    import types
-
-    import torch
     from torch._dynamo import trace_rules
 
-    from preheat.compat import dynamo_if_loaded
-
-    importlib.import_module("torch._dynamo")
     for method in (torch.nn.Module._wrapped_call_impl, torch.nn.Module._call_impl, torch.nn.Module.__getattr__):
         assert dynamo_if_loaded.never_traces(types.SimpleNamespace(f_code=method.__code__, f_locals={}))
     assert set(trace_rules.THIRDPARTY_SKIPLIST) >= dynamo_if_loaded.SKIPPED_LIBRARIES

@@ -33,7 +33,7 @@ _LONGEST_REASON = 300
 class _CompileForParent(Compile):
     def decide(self, arrival: Arrival, miss: Miss) -> Answer:
         # The parent has saved the sizes that it has met since the fork.
-        live.reload()
+        live.stored(refresh=True)
         return super().decide(arrival, miss)
 
 
