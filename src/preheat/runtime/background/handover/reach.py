@@ -33,6 +33,7 @@ from preheat.runtime.background.handover.rebuild import Call
 # A larger container is the program's data. No entry could account for it.
 MOST_ITEMS = 100_000
 _DEFINITIONS = (type, types.FunctionType, types.ModuleType)
+_COMPUTES_NAMES = frozenset({"getattr", "hasattr", "vars", "dir", "globals"})
 _DESCRIPTORS = (staticmethod, classmethod, property)
 
 
@@ -53,6 +54,8 @@ class Reach:
         self.packages: set[str] = set()
         # By id: the modules and libraries' objects that were met. Any code may read their attributes.
         self.holders: dict[int, Any] = {}
+        # Whether the program's code may read a global of its modules by a name that it computes.
+        self._computes_names = False
         self._carried: set[tuple[int, str]] = set()
         for name, module in (self.modules.own | self.modules.libraries).items():
             self.substitutes.setdefault(id(module), Call(rebuild.module, name))
@@ -95,6 +98,9 @@ class Reach:
         self.substitutes.setdefault(id(scope), {key: scope[key] for key in ("__name__", "__file__") if key in scope})
         for code in nested_code(function.__code__):
             self.names.update(code.co_names)
+            self._computes_names |= is_own and not _COMPUTES_NAMES.isdisjoint(code.co_names)
+            if "globals" in code.co_names and (module := self.modules.own.get(home)):
+                self.holders[id(module)] = module
             for step in _naming_steps(code):
                 if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
                     self._carry(scope, scope, step.argval, home)
@@ -140,7 +146,8 @@ class Reach:
             for name in list(vars(holder)):
                 # Python and torch call these, and their own code is not read.
                 is_called = is_class and (name.startswith("__") or any(name in vars(base) for base in bases))
-                if name in self.names or name == "__getattr__" or is_called or is_torch_name(home):
+                is_computed = self._computes_names and home in self.modules.own and not name.startswith("__")
+                if name in self.names or name == "__getattr__" or is_called or is_computed or is_torch_name(home):
                     self._carry(holder, vars(holder), name, home)
 
     def _carry(self, holder: Any, scope: Mapping[str, Any], name: str, home: str) -> None:

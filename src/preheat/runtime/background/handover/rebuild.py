@@ -155,9 +155,6 @@ def fill(target: Any, state: tuple[dict[str, Any], Any]) -> None:
         else:
             native_base(kind).__getattribute__(target, "__dict__")[name] = value
     refill(target, items)
-    if issubclass(kind, torch.optim.Optimizer):
-        # An optimizer's constructor wraps its class's step().
-        target._patch_step_function()
 
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -144,10 +144,23 @@ def _set_up(chosen: settings.Settings, preparations: list[tuple[str, str]]) -> N
         getattr(importlib.import_module(module), name)()
 
 
+def _wrap_step(optimizer: Any) -> None:
+    rebuild.new_instance(optimizer)._patch_step_function()
+
+
+def _optimizers_in_use(base: type) -> Iterator[type]:
+    """Yields the optimizers whose step() a constructor has wrapped. A subclass goes first, or it would inherit that."""
+    for kind in type.__subclasses__(base):
+        yield from _optimizers_in_use(kind)
+        if hasattr(vars(kind).get("step"), "hooked"):
+            yield kind
+
+
 def registrations() -> Iterator[Any]:
     """Yields the steps that register what the program has registered with preheat and with torch."""
     done = [(it.__module__, it.__name__) for it in process.done_once() if it.__name__ in _PREPARATIONS]
     yield Call(_set_up, dataclasses.replace(settings.current(), job=jobs.name()), done)
+    yield from (Call(_wrap_step, kind) for kind in _optimizers_in_use(torch.optim.Optimizer))
     # What was replaced in these counts for every entry.
     yield torch, torch.Tensor, torch.nn.functional
     for each in list(torch._library.custom_ops.OPDEFS.values()):

@@ -72,7 +72,9 @@ _REDUCERS: dict[Any, Callable[[Any], Reduced]] = {
     staticmethod: lambda it: _filled(staticmethod, (it.__func__,), rebuild.set_dict, vars(it)),
     classmethod: lambda it: _filled(classmethod, (it.__func__,), rebuild.set_dict, vars(it)),
     weakref.ref: lambda it: (weakref.ref, (Placeholder() if it() is None else it(),)),
-    functools._lru_cache_wrapper: lambda it: (rebuild.cached, (it.__wrapped__, it.cache_parameters())),
+    functools._lru_cache_wrapper: lambda it: _filled(
+        rebuild.cached, (it.__wrapped__, it.cache_parameters()), rebuild.set_dict, vars(it)
+    ),
     contextvars.ContextVar: _reduce_variable,
     type(threading.Lock()): lambda it: (threading.Lock, ()),
     type(threading.RLock()): lambda it: (threading.RLock, ()),
