@@ -108,10 +108,11 @@ def _offer(arrival: Arrival) -> bool:
     """Starts a worker for the call, if it needs one and there is room. Returns False if it should be offered again."""
     workers, history = Workers.get(), Histories.get().of(arrival.state, arrival.identity.key)
     kind, call = ((history, key) for key in _keys(arrival.frame))
+    gpu = worker.gpu_in_use()
 
     def work(channel: int) -> None:
         workers.is_in_worker = True
-        worker.work(arrival, channel)
+        worker.work(arrival, channel, gpu)
 
     starting = workers.starting
     if not starting.acquire(blocking=False):

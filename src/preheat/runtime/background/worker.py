@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from typing import NoReturn
 
@@ -132,7 +133,13 @@ def _finish() -> NoReturn:
         os._exit(0)
 
 
-def work(arrival: Arrival, channel: int) -> None:
+def gpu_in_use() -> int | None:
+    """Returns the current GPU, if the program has memory on any. A fork cannot ask this."""
+    is_used = torch.cuda.is_initialized() and any(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
+    return torch.cuda.current_device() if is_used else None
+
+
+def work(arrival: Arrival, channel: int, gpu: int | None) -> None:
     """Compiles the frame that has arrived, in a fork of its process. The outcome is written to ``channel``."""
     try:
         # One compiler at a time leaves cores to the program, and keeps every process in the worker's group.
@@ -140,10 +147,39 @@ def work(arrival: Arrival, channel: int) -> None:
         call = FrameCall.of(arrival)
         if not torch.cuda._is_in_bad_fork():
             _Worker(call, channel, may_run=True).run(call)
-        _move_to_new_python(call, channel)
+        _move_to_new_python(call, channel, gpu)
     except Exception as error:
         _tell(channel, _failure(error))
 
 
-def _move_to_new_python(call: FrameCall, channel: int) -> NoReturn:
-    raise NotReplayable("a fork cannot use CUDA")
+def _move_to_new_python(call: FrameCall, channel: int, gpu: int | None) -> NoReturn:
+    """Replaces this process, since a fork cannot use CUDA. It keeps its id, group, priority and lifeline."""
+    import subprocess
+
+    from preheat.runtime.background import handover
+
+    # A server that embeds Python, such as uWSGI, names itself here.
+    if not os.path.basename(sys.executable or "").startswith("python"):
+        raise NotReplayable(f"a fork cannot use CUDA, and sys.executable ({sys.executable}) is not Python")
+    with open(os.memfd_create("preheat-call", 0), "w+b") as file:
+        file.write(handover.write(call, gpu))
+        file.seek(0)
+        os.set_inheritable(channel, True)
+        start = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as it; it.work_on_file(*sys.argv[1:3])"
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        os.execv(sys.executable, [sys.executable, *flags, "-c", start, *map(str, (file.fileno(), channel, *sys.path))])
+
+
+def work_on_file(descriptor: str, channel: str) -> NoReturn:
+    """Goes on with ``work`` in the new Python. The frame cannot run there, since its tensors have no values."""
+    from preheat.runtime.background import handover
+
+    try:
+        os.set_inheritable(int(channel), False)
+        with open(int(descriptor), "rb") as file:
+            data = file.read()
+        with handover.read(data) as call:
+            _Worker(call, int(channel), may_run=False).run(call)
+    except Exception as error:
+        _tell(int(channel), _failure(error))
+    _finish()

@@ -148,9 +148,9 @@ def _wrap_step(optimizer: Any) -> None:
     rebuild.new_instance(optimizer)._patch_step_function()
 
 
-def _optimizers_in_use(base: type) -> Iterator[type]:
+def _optimizers_in_use(base: Any) -> Iterator[type]:
     """Yields the optimizers whose step() a constructor has wrapped. A subclass goes first, or it would inherit that."""
-    for kind in type.__subclasses__(base):
+    for kind in base.__subclasses__():
         yield from _optimizers_in_use(kind)
         if hasattr(vars(kind).get("step"), "hooked"):
             yield kind
