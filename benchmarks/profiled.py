@@ -5,10 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import random
-import resource
-import time
 import types
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,36 +51,8 @@ def serve(args: argparse.Namespace) -> dict[str, Any]:
     return {}
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
-def recording(args: argparse.Namespace) -> dict[str, Any]:
-    """The one statement that recording adds to a call, on its own."""
-    import preheat
-    from preheat.profile import file
-    from preheat.runtime.observe.calls import EntryFrame
-
-    top, nothing = EntryFrame(lambda x, y: x, ()), torch.empty((), device="meta")
-    pair, calls = (torch.ones(8, 32), torch.ones(8, 32)), 200_000
-    started = time.perf_counter()
-    for _ in range(calls):
-        top.counter.record(pair, {})
-    same, spent, resident = (time.perf_counter() - started) / calls, 0.0, []
-    for rows in range(2, 1002):
-        shapes = [nothing.expand(rows, columns) for columns in range(2, 1002)]
-        started = time.perf_counter()
-        for each in shapes:
-            top.counter.record((each, each), {})
-        spent += time.perf_counter() - started
-        resident += [_resident_bytes()] if rows % 200 == 1 else []
-    profile = preheat.profile.current()
-    assert profile.calls == calls + 10**6, profile.calls
-    return {"same": same, "distinct": spent / 10**6, "resident": resident, "stored": len(file.encode(profile))}
-
-
 def main() -> None:
-    tasks = {each.__name__.replace("_", "-"): each for each in (softmax, softmax_against_torch, serve, recording)}
+    tasks = {each.__name__.replace("_", "-"): each for each in (softmax, softmax_against_torch, serve)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=list(tasks))
     parser.add_argument("--model")

@@ -1,4 +1,4 @@
-"""Measures what a shape profile gains, and what recording one costs."""
+"""Measures what a shape profile gains."""
 
 from __future__ import annotations
 
@@ -53,17 +53,8 @@ def further_requests(root: Path) -> None:
     )
 
 
-def recording(root: Path) -> None:
-    result = run((PROFILED, "recording"), store=root / "store")
-    print(f"Recording a call with two tensors: {result['same'] * 1e6:.2f} us")
-    print(
-        f"A million distinct shapes: {result['distinct'] * 1e6:.1f} us a call, {result['stored'] / 1e3:.0f} kB of JSON"
-    )
-    print("Resident MB after each 200,000 of them:", ", ".join(f"{size / 1e6:.1f}" for size in result["resident"]))
-
-
 def main() -> None:
-    parts = {"cold": cold_start, "hot": hot_shape, "further": further_requests, "recording": recording}
+    parts = {"cold": cold_start, "hot": hot_shape, "further": further_requests}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
     chosen = parser.parse_args().parts

@@ -73,13 +73,18 @@ def _distinct_inputs(signatures: Sequence[Signature]) -> list[tuple[list[Any], i
     return [(values, copies[index]) for index, values in enumerate(columns)]
 
 
-def _tables(signatures: Sequence[Signature]) -> list[_Table]:
+def _tables(rows: Histogram, limit: int) -> list[_Table]:
+    """Returns a table for each layout, or for the busiest ones if there are more than could get a row."""
+    signatures = list(rows)
     if (inputs := _distinct_inputs(signatures)) is not None:
         return [_Table(signatures, inputs)]
-    by_layout = collections.defaultdict(list)
-    for signature in paced(signatures):
-        by_layout[histogram.layout(signature)].append(signature)
-    return [table for each in paced(by_layout.values()) for table in _tables(each)]
+    by_layout: dict[Hashable, list[Signature]] = collections.defaultdict(list)
+    calls: collections.Counter[Hashable] = collections.Counter()
+    for signature, count in paced(rows.items()):
+        by_layout[layout := histogram.layout(signature)].append(signature)
+        calls[layout] += count.calls
+    busiest = (by_layout[layout] for layout, _ in calls.most_common(limit))
+    return [_Table(each, _distinct_inputs(each) or ()) for each in paced(busiest)]
 
 
 def _extremes(tables: Sequence[_Table]) -> Iterator[int]:
@@ -116,15 +121,15 @@ def bounded(rows: Histogram, limit: int = MAX_ROWS) -> tuple[Histogram, int]:
     """Returns at most ``limit`` rows, and the number of calls that found no place in them."""
     if len(rows) <= limit:
         return rows, 0
-    tables = _tables(list(rows))
+    tables = _tables(rows, limit)
     signatures, work = [it for each in tables for it in each.signatures], [it for each in tables for it in each.work]
-    counts = list(rows.values() if len(tables) == 1 else map(rows.__getitem__, paced(signatures)))
+    counts = list(rows.values() if len(tables[0].signatures) == len(rows) else map(rows.__getitem__, paced(signatures)))
     exact = list(map(attrgetter("exact"), counts))
     calls = list(map(add, exact, map(attrgetter("nearby"), counts)))
     rest()
 
     by_calls, by_work = (
-        sorted(range(len(rows)), key=weight.__getitem__, reverse=True)
+        sorted(range(len(counts)), key=weight.__getitem__, reverse=True)
         for weight in (exact, list(map(mul, exact, work)))
     )
     wanted = [*by_work[: limit // 8], *by_calls[: limit // 8], *itertools.islice(_extremes(tables), limit // 4)]
@@ -143,7 +148,6 @@ def bounded(rows: Histogram, limit: int = MAX_ROWS) -> tuple[Histogram, int]:
     for group in paced(groups.values()):
         row = _middle(group, work, load)
         folded[row] = Count(exact[row], sum(map(calls.__getitem__, group)) - exact[row])
-    heaviest = sorted(folded, key=lambda it: -folded[it].calls)
-    return {signatures[it]: folded[it] for it in paced(heaviest[:limit])}, sum(
-        folded[it].calls for it in heaviest[limit:]
-    )
+    heaviest = sorted(folded, key=lambda it: -folded[it].calls)[:limit]
+    found = {signatures[it]: folded[it] for it in paced(heaviest)}
+    return found, histogram.calls_in(rows) - histogram.calls_in(found)

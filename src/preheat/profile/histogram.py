@@ -6,6 +6,7 @@ import collections
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -66,6 +67,10 @@ def layout(signature: Signature) -> tuple[tuple[str, int | str], ...]:
 def work(signature: Signature) -> int:
     """Returns the number of elements in a call's tensors, plus one. It stands for the time that the call takes."""
     return 1 + sum(math.prod(value.sizes) for _, value in signature if isinstance(value, Shape))
+
+
+def calls_in(histogram: Histogram) -> int:
+    return sum(sum(map(attrgetter(part), histogram.values())) for part in ("exact", "nearby"))
 
 
 def summed(rows: Iterable[tuple[Signature, Count]]) -> dict[Signature, Count]:

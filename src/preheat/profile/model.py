@@ -11,7 +11,6 @@ import functools
 import heapq
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from preheat import lazy
@@ -63,8 +62,7 @@ class Run:
 
     @lazy.attribute
     def calls(self) -> int:
-        counts = self.rows.values()
-        return self.other + sum(map(attrgetter("exact"), counts)) + sum(map(attrgetter("nearby"), counts))
+        return self.other + histogram.calls_in(self.rows)
 
     @property
     def abridged(self) -> Run:
@@ -174,13 +172,23 @@ class Profile:
             found[identity.name, identity.variant].append(identity)
         return dict(found)
 
+    @lazy.attribute
+    def _earlier(self) -> dict[tuple[str, str, str], list[FrameId]]:
+        return {}
+
+    def _other_versions(self, identity: FrameId) -> list[FrameId]:
+        """Returns the latest frames of a function's other versions, the oldest first."""
+        if identity[:3] not in self._earlier:
+            others = (it for it in self._by_function.get(identity[:2], ()) if it.code != identity.code)
+            self._earlier[identity[:3]] = sorted(others, key=lambda it: (self.frames[it].time, it))[-_MOST_EARLIER:]
+        return self._earlier[identity[:3]]
+
     def find(self, identity: FrameId, inputs: Mapping[str, Seen]) -> Found:
         """Returns a frame's profile, with whatever fits from before its function was edited."""
         # First, since frames that are read later may be read only in part.
         exact = self.frames.get(identity)
         versions: dict[str, list[tuple[FrameProfile, int]]] = {}
-        others = [it for it in self._by_function.get(identity[:2], ()) if it.code != identity.code]
-        for other in sorted(others, key=lambda it: (self.frames[it].time, it))[-_MOST_EARLIER:]:
+        for other in self._other_versions(identity):
             frame = self.frames[other]
             versions.setdefault(other.code, []).append((frame.fitted_to(inputs), len(frame.inputs)))
         # A version may have several parts after graph breaks. The one that fits best is taken to be this one.

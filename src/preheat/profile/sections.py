@@ -16,11 +16,11 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from preheat.errors import PreheatError
-from preheat.profile import histogram, model
+from preheat.profile import folding, histogram, model
 from preheat.profile.histogram import MAX_RANK, Count, Shape, Signature, Value
 from preheat.profile.lattice import DYNAMIC, Atom, Change, Seen
 from preheat.profile.model import FrameId, FrameProfile, Recompile, Run
-from preheat.profile.pacing import paced
+from preheat.profile.pacing import paced, rest
 
 FORMAT = "preheat-profile"
 VERSION = 1
@@ -28,15 +28,17 @@ MAX_FRAMES = 65536
 # Of one run, or of a frame's inputs or recompiles. Text takes up to 25 times its size once it is parsed.
 MAX_PART_BYTES = 16 * 10**6
 _MAX_ROW_INPUTS = 1024
+_LARGEST = 2**63 - 1
 
-_Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-_Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_Integer = Annotated[int, Meta(ge=-(2**63), le=_LARGEST)]
+_Natural = Annotated[int, Meta(ge=0, le=_LARGEST)]
 _Dynamic = Annotated[str, Meta(pattern=r"^\?$")]
 # The bounds rule out NaN and the infinities.
 _Float = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _Time = Annotated[float, Meta(ge=0, lt=1e11)]
 _Stride = Annotated[str, Meta(pattern=r"^(\?|S\d{1,2})$")]
-_Sizes = Annotated[tuple[_Natural, ...], Meta(max_length=MAX_RANK)]
+_RANK = Meta(max_length=MAX_RANK)
+_Sizes = Annotated[tuple[_Natural, ...], _RANK]
 _NO_KEYS, _NO_ITEMS = Raw(b"{}"), Raw(b"[]")
 
 
@@ -46,8 +48,8 @@ class ProfileError(PreheatError):
 
 class _Input(Struct, forbid_unknown_fields=True):
     value: _Integer | _Float | _Dynamic | UnsetType | None = UNSET
-    size: tuple[_Natural | _Dynamic | None, ...] | _Dynamic | UnsetType | None = UNSET
-    stride: tuple[_Natural | _Stride | None, ...] | _Dynamic | UnsetType | None = UNSET
+    size: Annotated[tuple[_Natural | _Dynamic | None, ...], _RANK] | _Dynamic | UnsetType | None = UNSET
+    stride: Annotated[tuple[_Natural | _Stride | None, ...], _RANK] | _Dynamic | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
         if isinstance(self.size, tuple) and isinstance(self.stride, tuple) and len(self.size) != len(self.stride):
@@ -64,7 +66,7 @@ class _Strided(Struct, forbid_unknown_fields=True, gc=False):
 
 
 class _StoredRow(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
-    calls: Annotated[int, Meta(ge=1, le=2**63 - 1)]
+    calls: Annotated[int, Meta(ge=1, le=_LARGEST)]
     inputs: Annotated[dict[str, _Integer | _Float | _Sizes | _Strided], Meta(max_length=_MAX_ROW_INPUTS)]
     nearby: _Natural = 0
 
@@ -110,6 +112,7 @@ class _Head(Struct):
     version: Raw = _NO_KEYS
 
 
+_FILE, _SECTION = msgspec.json.Decoder(File), msgspec.json.Decoder(Section)
 _RUN, _KEYED = msgspec.json.Decoder(_StoredRun), msgspec.json.Decoder(dict[str, Raw])
 _INPUT, _RECOMPILES = msgspec.json.Decoder(_Input), msgspec.json.Decoder(list[_StoredRecompile])
 
@@ -145,12 +148,31 @@ def _check_head(head: _Head) -> None:
         raise ProfileError(f"it has version {int(version)}, and this preheat reads up to {VERSION}; upgrade preheat")
 
 
+def _cut_by_lines(data: bytes) -> File | None:
+    """Cuts what ``as_json`` wrote a line at a time, so that other threads can run. Returns None for other text."""
+    if not data.endswith(b"\n]}"):
+        return None
+    start, view = data.index(b"\n") + 1, memoryview(data)
+    try:
+        file: File = _FILE.decode(data[:start] + b"]}")
+        while start < len(data) - len(b"]}"):
+            rest()
+            end = data.index(b"\n", start)
+            if file.frames and data[start] != ord(","):
+                return None
+            file.frames.append(_SECTION.decode(view[start + bool(file.frames) : end]))
+            start = end + 1
+    except msgspec.DecodeError:
+        return None
+    return file
+
+
 def cut(data: bytes) -> File:
     """Returns a file's sections. Raises ProfileError, naming the place, if it is no profile."""
     data = _in_utf8(data)
     try:
         try:
-            file: File = _parsed(data, msgspec.json.Decoder(File), "")
+            file: File = _cut_by_lines(data) or _parsed(data, _FILE, "")
         except ProfileError:
             # Another kind of file, or a later version, is the better explanation.
             _check_head(msgspec.json.decode(data, type=_Head) if re.match(rb"\s*\{", data) else _Head())
@@ -208,7 +230,9 @@ def run_of(text: Raw, place: str) -> Run:
     run: _StoredRun = _parsed(_small(text, place), _RUN, place)
     rows = [(_signature(it.inputs), Count(it.calls, it.nearby)) for it in paced(run.signatures)]
     distinct = dict(rows)
-    return Run(run.time, run.rank, distinct if len(distinct) == len(rows) else histogram.summed(rows), run.other)
+    # Only a run that was written by other means can be this long.
+    kept, dropped = folding.bounded(distinct if len(distinct) == len(rows) else histogram.summed(rows), model.MAX_ROWS)
+    return Run(run.time, run.rank, kept, run.other + dropped)
 
 
 def progress_of(text: Raw, place: str) -> tuple[int, float, int]:
@@ -231,13 +255,17 @@ def _stored_value(value: Value) -> Any:
 
 def text_of(run: Run) -> Raw:
     rows = [
-        _StoredRow(count.exact, {source: _stored_value(value) for source, value in signature}, count.nearby)
+        _StoredRow(
+            min(count.exact, _LARGEST),
+            {source: _stored_value(value) for source, value in signature},
+            min(count.nearby, _LARGEST),
+        )
         for signature, count in paced(run.rows.items())
     ]
     # Ties go by their text, so that equal profiles give equal files.
     texts = sorted([(-it.calls - it.nearby, msgspec.json.encode(it)) for it in paced(rows)])
     signatures: Any = [Raw(text) for _, text in texts]
-    return Raw(msgspec.json.encode(_StoredRun(run.time, run.rank, run.other, signatures)))
+    return Raw(msgspec.json.encode(_StoredRun(run.time, run.rank, min(run.other, _LARGEST), signatures)))
 
 
 def section_of(identity: FrameId, frame: FrameProfile, runs: Mapping[str, Raw]) -> Section:
@@ -256,4 +284,7 @@ def sections_of(frames: Mapping[FrameId, FrameProfile]) -> list[Section]:
 
 
 def as_json(sections: Iterable[Section], job: str, tag: str) -> bytes:
-    return msgspec.json.encode(File(FORMAT, VERSION, job, tag, list(sections)))
+    """Returns JSON with no spaces, and with a line for each section."""
+    head = msgspec.json.encode(File(FORMAT, VERSION, job, tag)).removesuffix(b"]}")
+    lines = [part for it in paced(sections) for part in (b"\n,", msgspec.json.encode(it))]
+    return b"".join([head, b"\n", *lines[1:], b"\n]}"])

@@ -29,7 +29,7 @@ _WHOLE_RECORDS = 16
 # Bytes of JSON that a serving process may cut into sections: abridged, and whole. And those that it may parse.
 _MOST_CUT = 8 * 10**6
 _MOST_CUT_WHOLE = 2 * 10**6
-_MOST_PARSED = 400_000
+_MOST_PARSED = 250_000
 # An earlier release's record of this size counts as abridged.
 _SMALL = 64_000
 

@@ -1,5 +1,7 @@
 """A job's long history in a store: what merging keeps, what it costs, and its limits."""
 
+import json
+
 import pytest
 import zstandard
 from support.profiles import X, busy_run, shapes
@@ -140,6 +142,7 @@ def with_inputs(*inputs):
         (with_inputs(f'{{"n": {10**400}}}'), "expected `int` <= 9223372036854775807"),
         (with_inputs(f'{{"n": {[2] * 101}}}'), "of length <= 100"),
         (with_inputs("{" + ", ".join(f'"{it}": 1' for it in range(1025)) + "}"), "of length <= 1024"),
+        (with_inputs("{}").replace('"value": "?"', f'"size": {[2] * 101}'), "of length <= 100"),
         (with_inputs(*["{}"] * 5000), "over the limit of 0 MB for one part"),
         (HEAD + "[" + "[]," * 1000 + "[]]}", "at frames[0]: expected `object`, got `array`"),
         (HEAD + "[" + '{"name": ""},' * 65536 + '{"name": ""}]}', "over the limit of 65,536 frames"),
@@ -148,13 +151,35 @@ def with_inputs(*inputs):
         ("[1]", "not a profile"),
         ("", "not JSON"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_odd_file_is_refused_in_one_line_that_names_the_limit(monkeypatch, text, message):
     monkeypatch.setattr(sections, "MAX_PART_BYTES", 100_000)
     with pytest.raises(profile.ProfileError) as error:
         file.decode(text.encode())
     assert message in str(error.value) and len(str(error.value)) < 200
+
+
+@pytest.mark.parametrize("frames", ["", "f", "fgh"])
+def test_stored_text_is_plain_json_however_it_is_cut(frames):
+    original = busy_run(0, frames)
+    text = sections.as_json(sections.sections_of(original.frames), "app", "")
+    assert file.decode(text) == file.decode(json.dumps(json.loads(text)).encode()) == original
+    assert file.decode(text.replace(b'"runs"', b'\n"runs"')) == original
+    if len(frames) > 1:
+        with pytest.raises(profile.ProfileError, match="not JSON"):
+            file.decode(text.replace(b"\n,", b"\n "))
+
+
+def test_overlong_run_is_folded_as_it_is_read_and_keeps_its_calls():
+    for inputs in ('{{"n": {}}}', '{{"key {}": [2]}}'):
+        [frame] = file.decode(with_inputs(*map(inputs.format, range(1500))).encode()).frames.values()
+        assert len(frame.runs["r"].rows) <= model.MAX_ROWS and frame.calls == 7500
+
+
+def test_counts_that_add_up_past_the_limit_can_be_written_and_read_again():
+    huge = file.decode(with_inputs("{}", "{}").replace("5", str(2**63 - 1)).encode())
+    assert file.decode(file.encode(huge)).calls == 2**63 - 1
 
 
 def test_numbers_at_the_limits_can_be_shown_and_planned(capsys):
