@@ -11,6 +11,7 @@ from preheat.process import flush
 from preheat.settings import configure
 
 if TYPE_CHECKING:
+    from preheat.runtime.ahead.readiness import ready
     from preheat.runtime.ahead.warm_up import warm_up
     from preheat.runtime.api import compile
     from preheat.runtime.background.workers import wait
@@ -28,12 +29,14 @@ __all__ = [
     "flush",
     "install",
     "load_ipython_extension",
+    "ready",
     "stats",
     "wait",
     "warm_up",
 ]
 
 _HOMES = {
+    "preheat.runtime.ahead.readiness": ("ready",),
     "preheat.runtime.ahead.warm_up": ("warm_up",),
     "preheat.runtime.api": ("compile",),
     "preheat.runtime.background.workers": ("wait",),

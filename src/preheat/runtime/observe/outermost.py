@@ -63,6 +63,8 @@ class _OfThread(threading.local):
     # The fields of an OuterCall, or None between calls. A plain tuple is quicker to make.
     call: tuple[Any, ...] | None = None
     is_eager = False
+    # Only rises, so that it can be compared across several calls.
+    eager_notes = 0
 
 
 class Outermost(SharedState):
@@ -77,4 +79,6 @@ def current() -> OuterCall | None:
 
 
 def note_eager() -> None:
-    Outermost.get().of_thread.is_eager = True
+    thread = Outermost.get().of_thread
+    thread.is_eager = True
+    thread.eager_notes += 1
