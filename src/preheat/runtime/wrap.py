@@ -27,6 +27,7 @@ from preheat.runtime.observe.outermost import Outermost
 from preheat.runtime.observe.rehearsers import Rehearsers
 from preheat.runtime.regions import STANCES, region_for
 from preheat.runtime.serve import known_code
+from preheat.runtime.serve.eager.shortcut import Shortcut
 
 _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl")
 
@@ -125,8 +126,10 @@ class Context:
         arguments, rehearsers, uncalled = region.options.arguments, Rehearsers.get(), _Uncalled.get().names
         stock = functools.cache(lambda: stock_compile()(target, **for_stock_compile(copy.deepcopy(arguments))))
         token, outer = _expect_a_call(target), Outermost.get().of_thread
+        shortcut, was_eager = Shortcut(top, region.is_repeated_miss) if top else None, False
 
         def compiled(*args: Any, **kwargs: Any) -> Any:
+            nonlocal was_eager
             prior = set_eval_frame(None)
             try:
                 if uncalled:
@@ -141,20 +144,23 @@ class Context:
                     top.record(args, kwargs)
                 else:
                     rehearser.arrive(top, region, entry, args, kwargs)
-                if outer.call is not None:
-                    set_eval_frame(region)
-                    return entry(*args, **kwargs)
-                counters = Counters.get()
+                is_outermost, counters = outer.call is None, Counters.get()
+                is_known_miss = was_eager and shortcut is not None and shortcut.applies(args, kwargs)
                 try:
-                    outer.call, outer.is_eager = (top, args, kwargs), False
-                    set_eval_frame(region)
+                    if is_outermost:
+                        outer.call, outer.is_eager = (top, args, kwargs), False
+                    if is_known_miss:
+                        outer.is_eager = True
+                    else:
+                        set_eval_frame(region)
                     result = entry(*args, **kwargs)
                 finally:
-                    outer.call = None
-                if outer.is_eager:
-                    counters.eager_calls += 1
-                else:
-                    counters.compiled_calls += 1
+                    if is_outermost:
+                        outer.call = None
+                was_eager = outer.is_eager
+                if is_outermost:
+                    counters.eager_calls += was_eager
+                    counters.compiled_calls += not was_eager
                 return result
             finally:
                 set_eval_frame(prior)

@@ -65,7 +65,11 @@ def test_repeated_miss_makes_no_lookup_and_hides_no_entry_that_comes_to_fit(proj
     def helper(x): return x.sin()
     class Net(nn.Module):
         power = 2
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Identity()])
         def forward(self, x, mode):
+            for layer in self.layers: x = layer(x)
             return helper(x) ** self.power * SCALE + options["shift"] + len(mode) + self.training
     net, x, mode = Net().eval(), data(4, 4), "a"
     fast = torch.compile(net)
@@ -74,6 +78,8 @@ def test_repeated_miss_makes_no_lookup_and_hides_no_entry_that_comes_to_fit(proj
         ("net.train()", "net.eval()"),
         ("net.power = 3", "del net.power"),
         ("SCALE = 5", "SCALE = 2"),
+        ("options = type('Other', (), {'__getitem__': lambda *_: 3})()", "options = {'shift': 1}"),
+        ("net.layers, old = nn.ModuleList().eval(), net.layers", "net.layers = old"),
         ("options['shift'] = 2", "options['shift'] = 1"),
         ("x = x.t()", "x = x.t()"),
         ("x.requires_grad_()", "x.requires_grad_(False)"),
@@ -94,7 +100,33 @@ def test_repeated_miss_makes_no_lookup_and_hides_no_entry_that_comes_to_fit(proj
         assert calls() == (compiled + 1, eager + 4), change
     """
     ).run()
-    assert project.run(VERSION=1, on_miss="eager").report["compiled_calls"] == 9
+    assert project.run(VERSION=1, on_miss="eager").report["compiled_calls"] == 11
+
+
+def test_repeated_miss_does_not_reach_the_evaluator_whatever_the_parameters(project):
+    project.write("""
+        import pytest
+        from preheat.runtime.serve.eager import repeats
+        from preheat.runtime.serve.region import Region
+        repeats._SHORTEST_LIFE = 600
+        callbacks, callback = [], Region.__call__
+        Region.__call__ = lambda *args: callbacks.append(1) or callback(*args)
+        def closed(shift, scale):
+            def f(x, /, y=2, *rest, z=3, **more):
+                inner = lambda: x * scale + shift + y
+                return inner() + z + len(rest) + len(more)
+            return f
+        for model in (closed(1, 2), nn.Tanh(), nn.Tanh().forward):
+            fast = torch.compile(model)
+            in_full = [((5, 6), {"z": 1, "other": [data(2)]})] if type(model) is type(closed) else []
+            for args, kwargs in [((), {}), *in_full]:
+                fast(data(4), *args, **kwargs)
+                callbacks.clear()
+                same(fast(data(4), *args, **kwargs), model(data(4), *args, **kwargs))
+                assert not callbacks
+            with pytest.raises(TypeError, match="missing 1 required"): fast()
+    """)
+    assert project.run(on_miss="eager").report["eager_calls"] == 8
 
 
 def test_outermost_calls_are_counted_once_however_they_are_left_to_eager(project):

@@ -106,20 +106,20 @@ class EntryFrame:
 
     def __init__(self, function: Any, owner: Sequence[Any]) -> None:
         self.function = function
-        self._owner = owner
+        self.owner = owner
         _Frames.get().entries.setdefault(id(function.__code__), weakref.WeakValueDictionary())[id(self)] = self
 
     @lazy.attribute
     def _frame(self) -> Any:
         code, scope = self.function.__code__, self.function.__globals__
         local = cells(self.function)
-        if self._owner and code.co_varnames:
-            local[code.co_varnames[0]] = self._owner[0] if code.co_argcount else tuple(self._owner)
+        if self.owner and code.co_varnames:
+            local[code.co_varnames[0]] = self.owner[0] if code.co_argcount else tuple(self.owner)
         return types.SimpleNamespace(f_code=code, f_locals=local, f_globals=scope)
 
     @lazy.attribute
     def counter(self) -> CallCounter:
-        return CallCounter(_identity(self._frame, is_top=True), Parameters(self.function, len(self._owner)))
+        return CallCounter(_identity(self._frame, is_top=True), Parameters(self.function, len(self.owner)))
 
     @lazy.attribute
     def key(self) -> str:
@@ -129,7 +129,7 @@ class EntryFrame:
     def holds(self) -> list[Any]:
         """Returns the objects that the function belongs to, closes over or names."""
         scope = self.function.__globals__
-        found = [*self._owner, *cells(self.function).values(), *map(scope.get, self.function.__code__.co_names)]
+        found = [*self.owner, *cells(self.function).values(), *map(scope.get, self.function.__code__.co_names)]
         inner = [[it.func, *it.args, it.keywords] if type(it) is functools.partial else it for it in found]
         return [it.__self__ if type(it) is types.MethodType else it for it in frames.leaves(inner)]
 
@@ -146,7 +146,7 @@ class EntryFrame:
             return False
         own, given = self.function.__closure__ or (), frame.closure or ()
         same_cells = all(a is b for a, b in zip(own, given, strict=False))
-        return same_cells and (not self._owner or frames.owner_of(frame) == frames.owner_of(self._frame))
+        return same_cells and (not self.owner or frames.owner_of(frame) == frames.owner_of(self._frame))
 
 
 class _Frames(SharedState):
@@ -169,7 +169,7 @@ class _Frames(SharedState):
 def entry_owner(frame: Frame) -> Sequence[Any] | None:
     """Returns the owner that the frame's ``EntryFrame`` was given, or None if no compiled function starts there."""
     entry = _Frames.get().entry_of(frame)
-    return None if entry is None else entry._owner
+    return None if entry is None else entry.owner
 
 
 class FrameCalls:

@@ -92,6 +92,7 @@ def _request(arrival: Arrival, miss: Miss, why: Explanation) -> CompileRequest:
 
 def _adopt(arrival: Arrival, miss: Miss, request: CompileRequest, traced: TraceResult) -> None:
     if traced.verdict.guarded_code is not None:
+        arrival.state.has_traced = True
         earlier = [body.seen_sizes for body in request.earlier]
         faults.or_warn(lambda: guidance.learn(arrival.calls, request.steering, earlier, traced.seen_sizes))
         if traced.outcome is Outcome.EAGER_FALLBACK:

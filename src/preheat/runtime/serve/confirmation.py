@@ -70,6 +70,7 @@ class ConfirmingTrace:
 
     def adopt(self) -> None:
         """Makes the traced variant one of this process's, as a loaded one would be."""
+        self.arrival.state.has_traced = True
         # A later compile goes on from the sizes that this variant has seen.
         self.arrival.state.note_served(self.traced.key or self.older.key, self.older.body)
         faults.or_warn(self.candidates.refresh)

@@ -39,6 +39,7 @@ class FrameState:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.loaded_variants = 0
+        self.has_traced = False
         self.dynamic: tuple[DynamicVariant, ...] = ()
         # Calls that were refused after a trace, each under the key of the older entry that it did not confirm.
         self.refused: dict[Hashable, Explanation] = {}
@@ -113,6 +114,8 @@ class FrameState:
     def note_loaded(self) -> None:
         with self.lock:
             self.loaded_variants += 1
+        # The entry may be newer than these misses.
+        self.repeats = {}
 
     def note_dynamic(self, variant: DynamicVariant) -> None:
         with self.lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class Region:
         self.policy = policy
         self.cache = cache
         self._state_key = f"preheat {id(self)}"
+        # By the id of the code, which outlives its state.
         self._states: weakref.WeakValueDictionary[int, FrameState] = weakref.WeakValueDictionary()
 
     def serve(self, arrival: Arrival) -> Verdict:
@@ -61,11 +63,8 @@ class Region:
 
     def __call__(self, frame: Frame, cache_entry: Any, kept_by_evaluator: dict[Any, Any]) -> Verdict:
         state: FrameState | None = kept_by_evaluator.get(self._state_key)
-        if state is not None and state.repeats:
-            with torch._C.DisableTorchFunction():
-                repeat = state.repeats.get(repeats.key_of(frame))
-                if repeat is not None and repeat.holds(frame, (self.policy(), settings.current())):
-                    return _run(repeat.answer)
+        if state is not None and state.repeats and (remembered := self._remembered(state, frame)):
+            return _run(remembered)
         code, dynamo_args = frame.f_code, (cache_entry, kept_by_evaluator)
         if known_code.is_never_compiled(frame):
             return verdict.skip(always=True)
@@ -81,16 +80,30 @@ class Region:
                 return self.options.compiler.unrecorded(frame, dynamo_args, is_top)
         usage.start()
         with ReportHooks.get().own_work():
-            state = self._state_in(kept_by_evaluator)
+            state = self._state_in(kept_by_evaluator, code)
             answer = self.serve(Arrival(frame, dynamo_args, is_top, self.options, self.cache(), state))
         if answer.guarded_code is not None:
             dynamo_if_loaded.note_origin(answer.guarded_code.code, code)
         return answer
 
-    def _state_in(self, kept_by_evaluator: dict[Any, Any]) -> FrameState:
+    def _remembered(self, state: FrameState, frame: Frame) -> Eager | None:
+        with torch._C.DisableTorchFunction():
+            repeat = state.repeats.get(repeats.key_of(frame))
+            return repeat.answer if repeat and repeat.holds(frame, (self.policy(), settings.current())) else None
+
+    def is_repeated_miss(self, frame: Frame) -> bool:
+        """Returns whether a frame is known to miss, so that the evaluator need not try its variants."""
+        state = self._states.get(id(frame.f_code))
+        # A remembered miss knows the stored entries, and not what was traced here.
+        if state is None or state.has_traced or not state.repeats:
+            return False
+        remembered = self._remembered(state, frame)
+        return remembered is not None and remembered.is_miss
+
+    def _state_in(self, kept_by_evaluator: dict[Any, Any], code: CodeType) -> FrameState:
         key = self._state_key
         state: FrameState = kept_by_evaluator.get(key) or kept_by_evaluator.setdefault(key, FrameState())
-        self._states[id(state)] = state
+        self._states[id(code)] = state
         return state
 
     def frame_states(self) -> list[FrameState]:

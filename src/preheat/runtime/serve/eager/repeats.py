@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import time
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,14 +29,17 @@ _SHORTEST_LIFE = 1.0
 _LONGEST_LIFE = 60.0
 _NESTING = (list, tuple, dict)
 _PLAIN = frozenset({bool, int, float, str})
+# Looked up once, since every repeated miss needs them.
+_Tensor, _is_grad_enabled, _is_inference_on = torch.Tensor, torch.is_grad_enabled, torch.is_inference_mode_enabled
+_is_autocast_on, _count_function_modes = torch._C._is_any_autocast_enabled, torch._C._len_torch_function_stack
 
 
 def key_of(frame: Frame) -> tuple[Any, ...]:
     """Returns what calls must share to count as repeats: modes, sizes, types, and the models and functions given."""
-    key: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled()]
+    key: list[Any] = [_is_grad_enabled(), _is_inference_on(), _is_autocast_on(), _count_function_modes()]
     for value in _inputs(frame):
         kind = type(value)
-        if issubclass(kind, torch.Tensor):
+        if issubclass(kind, _Tensor):
             key += value.dtype, None if value.is_nested else value.shape
         elif kind is types.MethodType:
             key += id(value.__self__), id(value.__func__)
@@ -65,17 +68,18 @@ class Repeat:
 
     answer: Eager
     terms: Hashable
-    obstacles: Sequence[Obstacle]
+    obstacles_stand: Callable[[Frame], bool] | None
     global_state: Any
     expiry: float
 
     def holds(self, frame: Frame, terms: Hashable) -> bool:
-        if terms != self.terms or time.perf_counter() > self.expiry or not self.global_state.check():
-            return False
-        for obstacle in self.obstacles:  # noqa: SIM110 (a generator would add a microsecond to each call)
-            if not obstacle(frame):
-                return False
-        return True
+        return (
+            terms == self.terms
+            and time.perf_counter() < self.expiry
+            and self.global_state.check()
+            and (self.answer.only_while is None or self.answer.only_while(frame))
+            and (self.obstacles_stand is None or self.obstacles_stand(frame))
+        )
 
 
 def _obstacles(miss: Miss) -> list[Obstacle]:
@@ -89,7 +93,7 @@ def _obstacles(miss: Miss) -> list[Obstacle]:
 
 def of(miss: Miss, answer: Eager, terms: Hashable, started: float) -> Repeat:
     """Returns a miss in the form that is remembered. Its lookup began at ``started``."""
-    standing = [*filter(None, [answer.only_while]), *_obstacles(miss)]
+    standing = obstacles.all_stand(found, miss.query.frame) if (found := _obstacles(miss)) else None
     now = time.perf_counter()
     life = min(max(_SHORTEST_LIFE, _LOOKUPS_PER_LIFE * (now - started)), _LONGEST_LIFE)
     return Repeat(answer, terms, standing, evaluator.guards.GlobalStateGuard(), now + life)
