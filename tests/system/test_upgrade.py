@@ -8,6 +8,7 @@ import types
 
 import msgspec
 import pytest
+import torch
 from support import released
 
 from preheat.entry import records
@@ -76,6 +77,8 @@ CONFIRMED = "an earlier release stored its entry, and the trace confirmed it"
 @pytest.fixture(scope="module")
 def release(tmp_path_factory, torch_cache, fork_server):
     """Returns a function that gives a project of the released code."""
+    if torch.__version__ < "2.13":
+        pytest.skip("the released code is plain torch.compile before torch 2.13")
     source = released.unpack(RELEASE, tmp_path_factory.mktemp("release"))
 
     def project(store=None):
