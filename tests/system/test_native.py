@@ -20,12 +20,12 @@ FLEX = """
         from preheat.record.cpu.kernels import KernelCache
         target_of = KernelCache.target_of
         KernelCache.target_of = lambda self, digests, fixed_threads: target_of(self, digests, False)
-    def f(q, mask): return flex_attention(q, q, q, block_mask=mask)
+    def f(q, k, v, mask): return flex_attention(q, k, v, block_mask=mask)
     def causal(b, h, i, j): return i >= j
     mask = create_block_mask(causal, None, None, 128, 128, device="cpu")
-    q = data(2, 4, 128, 16)
+    qkv = [data(2, 4, 128, 16, seed=seed) for seed in range(3)]
     with torch.no_grad():
-        same(torch.compile(f)(q, mask), F.scaled_dot_product_attention(q, q, q, is_causal=True))
+        same(torch.compile(f)(*qkv, mask), F.scaled_dot_product_attention(*qkv, is_causal=True))
 """
 
 # Gives each trace the order that confirms an entry.
@@ -92,14 +92,13 @@ def test_nothing_is_stored_after_a_failed_probe_until_another_passes(project):
 
 def test_probe_that_was_cut_short_on_disk_is_built_again(project):
     project.write("""
-        from torch._inductor import config, cpu_vec_isa
+        from torch._inductor.cpp_builder import CppBuilder
         from preheat.record.cpu import precompiled_header, vectors
-        load = cpu_vec_isa.VecISA._probe_load
-        def cut_short(isa, path):
-            cpu_vec_isa.VecISA._probe_load = load
-            open(path, "w").close()
-            return load(isa, path)
-        cpu_vec_isa.VecISA._probe_load = cut_short
+        build = CppBuilder.build
+        def cut_short(builder):
+            CppBuilder.build = build
+            open(builder.get_target_file_path(), "w").close()
+        CppBuilder.build = cut_short
         vectors._forget_probes()
         precompiled_header.begin()
         assert vectors.failure() and vectors.probe() and not vectors.failure()

@@ -147,12 +147,12 @@ def test_graphs_that_torch_has_no_key_for_are_not_taken_for_each_other(project):
 
 def test_error_in_a_frame_that_runs_eagerly_for_want_of_a_compiler_leaves_no_mode_on(project):
     project.write("""
-        def f(x):
-            with torch.no_grad(), torch.autocast("cpu"): return torch.linalg.cholesky(x) + 1
+        def f(x, rows):
+            with torch.no_grad(), torch.autocast("cpu"): return x.index_select(0, rows) + 1
         compiled = torch.compile(f)
-        same(compiled(torch.eye(2)), f(torch.eye(2)))
-        try: compiled(-torch.eye(2))
-        except torch.linalg.LinAlgError: print("MODES", torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
+        same(compiled(torch.eye(2), torch.tensor([1])), f(torch.eye(2), torch.tensor([1])))
+        try: compiled(torch.eye(2), torch.tensor([2]))
+        except IndexError: print("MODES", torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
     """)
     run = project.run(compiler=False, strict=0)
     assert run.served == {"eager_fallbacks": 1} and "MODES True False" in run.stdout

@@ -1,5 +1,6 @@
 """preheat.testing."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from torch._inductor import config, remote_cache
 
 import preheat
 from preheat import bundle, settings
+from preheat.compat import patches
 from preheat.host import stores
 from preheat.testing import Counts, Sandbox, assert_no_compiles
 
@@ -102,7 +104,9 @@ def test_torch_s_remote_caches_are_in_memory_and_its_disk_caches_stay_behind(pre
     ],
 )
 def test_clients_of_one_of_torch_s_caches_share_it(preheat_sandbox, cache, tier, kind):
-    writer, reader = (getattr(remote_cache, cache)("id") for _ in range(2))
+    client = patches.CACHE_BACK_ENDS[cache].owner
+    # The local one takes no id in torch 2.11.
+    writer, reader = (client(*["id"] * bool(inspect.signature(client).parameters)) for _ in range(2))
     assert reader.get("key") is None
     writer.put("key", {"warps": 4})
     assert reader.get("key") == {"warps": 4}

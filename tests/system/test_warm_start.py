@@ -101,10 +101,12 @@ def test_new_shape_after_a_warm_start_compiles_one_dynamic_graph(project):
     assert project.run(VERSION=1, compiler=False).served == {"direct_hits": 2}
 
 
-def test_replayed_resume_function_can_be_traced_again_through_another_break(project):
-    project.write("""
+@pytest.mark.parametrize("statement", ["pass", "if x is None: lambda: y"], ids=["plain", "with a cell"])
+def test_replayed_resume_function_can_be_traced_again_through_another_break(project, statement):
+    project.write(f"""
         def f(x):
             y = x + 1
+            {statement}
             with torch.no_grad():
                 print(end="")
                 if os.environ.get("VERSION") == "1":

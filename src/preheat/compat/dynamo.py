@@ -17,6 +17,8 @@ from torch._dynamo.resume_execution import ContinueExecutionCache, ResumeFunctio
 from torch._dynamo.variables import VariableTracker, builtin, dicts
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch._inductor import config, cpp_builder
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import V
 from torch.utils import _config_module
 
 from preheat import process
@@ -101,6 +103,15 @@ def add_missing_settings() -> None:
         return [march if each == "march=native" else each for each in compiling], linking
 
     patches.COMPILER_FLAGS.install(flags)
+
+
+def kernel_sizes_estimated() -> contextlib.AbstractContextManager[None]:
+    """Has a C++ kernel weigh its work by the estimate that can be steered, as it does by itself from torch 2.12."""
+
+    def size_hint(kernel: Any) -> Any:
+        return V.graph.sizevars.optimization_hint(sympy_product(kernel.call_ranges), fallback=8192)
+
+    return patches.KERNEL_SIZE.replaced(size_hint) if RELEASE < (2, 12) else contextlib.nullcontext()
 
 
 def binary_operator(step: Any) -> str:

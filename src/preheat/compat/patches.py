@@ -117,6 +117,7 @@ IS_STANDARD_MODULE = _at("torch._dynamo.symbolic_convert:is_stdlib")
 RECORD_TENSOR_SIZES = _at("torch._dynamo.variables.builder:record_automatic_dynamic")
 MERGE_SIZES = _at("torch._dynamo.variables.builder:process_automatic_dynamic")
 SIZE_TO_TUNE_FOR = _at("torch._inductor.sizevars:SizeVarAllocator.optimization_hint")
+KERNEL_SIZE = _at("torch._inductor.codegen.cpp:CppKernel.size_hint")
 
 # For one trace that confirms an entry of an older recorder. They act on the tracing thread alone.
 CREATE_SYMBOL = _at("torch.fx.experimental.symbolic_shapes:ShapeEnv.create_symbol")

@@ -150,6 +150,11 @@ class GraphGlobal(Struct, frozen=True, tag="graph"):
     inputs: list[str]
 
 
+# torch 2.11 keeps the code of a resume function that has cells among the rewritten code's constants. It is stored
+# as a ResumeGlobal too, under this name followed by the constant's index.
+RESUME_CONSTANT = "resume constant "
+
+
 class ResumeGlobal(Struct, frozen=True, tag="resume"):
     code: Code
     imports: dict[str, str]

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 
 from preheat.compat import dynamo_if_loaded, evaluator
 from preheat.compat.evaluator import Frame
-from preheat.entry.records import Body, Code, GraphGlobal, ModuleGlobal, PathGlobal, RandomGlobal, ResumeGlobal
+from preheat.entry.records import (
+    RESUME_CONSTANT,
+    Body,
+    Code,
+    GraphGlobal,
+    ModuleGlobal,
+    PathGlobal,
+    RandomGlobal,
+    ResumeGlobal,
+)
 from preheat.process import SharedState
 from preheat.replay.guards import helpers
 from preheat.replay.guards.paths import Values
@@ -90,7 +99,7 @@ def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str], fr
     return code.replace(co_consts=tuple(constants))
 
 
-def _resume_function(stored: ResumeGlobal, frame: Frame, original: types.CodeType) -> Any:
+def _resume_code(stored: ResumeGlobal, frame: Frame, original: types.CodeType) -> types.CodeType:
     scope = frame.f_globals
     # Dynamo may trace this function later, and expects its own names for the modules that it uses.
     scope.update({alias: helpers.import_module(name) for alias, name in stored.imports.items()})
@@ -108,6 +117,10 @@ def _resume_function(stored: ResumeGlobal, frame: Frame, original: types.CodeTyp
         # In this order, since another thread may be reading both.
         resumed[id(fresh)] = Resumed(fresh, original, stored.metadata)
         known.append(fresh)
+    return code
+
+
+def _resume_function(code: types.CodeType, scope: dict[str, Any]) -> Any:
     if not code.co_freevars:
         return types.FunctionType(code, scope)
     return lambda closure: types.FunctionType(code, scope, None, None, closure)
@@ -124,6 +137,7 @@ def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[Grap
     original = original_of(frame.f_code)
     prefix = f"{_PREFIX}{next(_Revived.get().serial)}"
     installed: dict[str, Any] = {}
+    constants: dict[int, types.CodeType] = {}
     for name, stored in body.globals.items():
         match stored:
             case ModuleGlobal(name=dynamo_if_loaded.UTILITIES):
@@ -134,13 +148,18 @@ def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[Grap
                 value = weakref.ref(values[stored.path]) if stored.weak else values[stored.path]
             case GraphGlobal():
                 value = load_graph(stored)
+            case ResumeGlobal() if name.startswith(RESUME_CONSTANT):
+                constants[int(name.removeprefix(RESUME_CONSTANT))] = _resume_code(stored, frame, original)
+                continue
             case ResumeGlobal():
-                value = _resume_function(stored, frame, original)
+                value = _resume_function(_resume_code(stored, frame, original), frame.f_globals)
             case RandomGlobal():
                 value = eval(f"lambda: {stored.calls}", helpers.NAMESPACE)
                 evaluator.never_compile(value.__code__)
         installed[prefix + name] = value
     code = _revive(body.code, original, {name: prefix + name for name in body.globals}, frame)
+    if constants:
+        code = code.replace(co_consts=tuple(constants.get(index, it) for index, it in enumerate(code.co_consts)))
     evaluator.never_compile(code)
     frame.f_globals.update(installed)
     weakref.finalize(code, _remove, frame.f_globals, list(installed)).atexit = False

@@ -16,7 +16,16 @@ import torch
 from torch._dynamo.eval_frame import innermost_fn
 
 from preheat.compat import dynamo
-from preheat.entry.records import Code, Global, GraphGlobal, ModuleGlobal, PathGlobal, RandomGlobal, ResumeGlobal
+from preheat.entry.records import (
+    RESUME_CONSTANT,
+    Code,
+    Global,
+    GraphGlobal,
+    ModuleGlobal,
+    PathGlobal,
+    RandomGlobal,
+    ResumeGlobal,
+)
 from preheat.errors import NotReplayable
 from preheat.record.graph.builder import BuiltGraph
 from preheat.record.guards.paths import as_source, call_source, importable_source
@@ -71,8 +80,18 @@ def _survives_marshal(value: Any) -> bool:
         return False
 
 
+def _resume_constants(code: types.CodeType) -> dict[int, types.CodeType]:
+    constants = enumerate(code.co_consts)
+    return {index: it for index, it in constants if isinstance(it, types.CodeType) and dynamo.is_resume_code(it)}
+
+
+def _without_resume_constants(code: types.CodeType) -> types.CodeType:
+    apart = _resume_constants(code)
+    return code.replace(co_consts=tuple(None if index in apart else it for index, it in enumerate(code.co_consts)))
+
+
 def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str, Any], guards: Translator) -> Code:
-    code = _unplaced(code)
+    code = _unplaced(_without_resume_constants(code))
     live = {
         index: _constant_source(each, scope, guards)
         for index, each in enumerate(code.co_consts)
@@ -99,10 +118,8 @@ def _resume_code(value: Any) -> types.CodeType | None:
     return code if isinstance(code, types.CodeType) and dynamo.is_resume_code(code) else None
 
 
-def _continues(function: Any, resume: types.CodeType, original: types.CodeType, scope: dict[str, Any]) -> bool:
-    """Returns True if a resume function continues the frame itself, and not a function that the frame has called."""
-    its_scope = function.__globals__ if function.__code__ is resume else cells(function)["f_globals"]
-    return its_scope is scope and original_of(resume) is original
+def _scope_of(function: Any, resume: types.CodeType) -> Any:
+    return function.__globals__ if function.__code__ is resume else cells(function)["f_globals"]
 
 
 def input_names(sources: Sequence[Any]) -> list[str]:
@@ -140,8 +157,23 @@ def stored_globals(
     graphs: Sequence[BuiltGraph],
     guards: Translator,
 ) -> dict[str, Global]:
-    found: dict[str, Global] = {}
-    for name in _globals_read(code):
+    def stored_resume(resume: types.CodeType, its_scope: dict[str, Any]) -> ResumeGlobal:
+        # It must continue the frame itself, and not a function that the frame has called.
+        if its_scope is not scope or original_of(resume) is not original:
+            raise NotReplayable(
+                f"it resumes inside {original_of(resume).co_qualname}, which it calls; "
+                "turn off torch._dynamo.config.nested_graph_breaks"
+            )
+        read = _globals_read(resume)
+        if any(each in attempt.installed for each in read):
+            raise NotReplayable("the code after its graph break refers to objects of this process")
+        imports = {each: module_name(scope[each].__name__) for each in read if _is_import_alias(each)}
+        return ResumeGlobal(stored_code(resume, original, scope, guards), imports, dynamo.resume_metadata(resume))
+
+    found: dict[str, Global] = {
+        f"{RESUME_CONSTANT}{index}": stored_resume(resume, scope) for index, resume in _resume_constants(code).items()
+    }
+    for name in _globals_read(_without_resume_constants(code)):
         value: Any = attempt.installed.get(name, scope.get(name))
         if _is_import_alias(name) or (name in attempt.installed and isinstance(value, types.ModuleType)):
             found[name] = ModuleGlobal(module_name(attempt.imports.get(name) or value.__name__))
@@ -157,18 +189,7 @@ def stored_globals(
         elif name.startswith("__gen_rand_values"):
             found[name] = _draws(attempt.random_calls)
         elif (resume := _resume_code(value)) is not None:
-            if not _continues(value, resume, original, scope):
-                raise NotReplayable(
-                    f"it resumes inside {original_of(resume).co_qualname}, which it calls; "
-                    "turn off torch._dynamo.config.nested_graph_breaks"
-                )
-            read = _globals_read(resume)
-            if any(each in attempt.installed for each in read):
-                raise NotReplayable("the code after its graph break refers to objects of this process")
-            imports = {each: module_name(scope[each].__name__) for each in read if _is_import_alias(each)}
-            found[name] = ResumeGlobal(
-                stored_code(resume, original, scope, guards), imports, dynamo.resume_metadata(resume)
-            )
+            found[name] = stored_resume(resume, _scope_of(value, resume))
         elif id(value) in guards.constant_results:
             found[name] = PathGlobal(guards.constant_results[id(value)], weak=False)
         else:

@@ -16,7 +16,7 @@ import torch
 from torch._dynamo.variables import builder
 from torch._inductor.sizevars import SizeVarAllocator
 
-from preheat.compat import patches
+from preheat.compat import dynamo, patches
 from preheat.compat.evaluator import Frame
 from preheat.profile.histogram import Shape, Value
 from preheat.profile.lattice import Seen
@@ -95,7 +95,8 @@ def applied(steering: Steering, frame: Frame) -> Iterator[None]:
             state.update(before)
 
 
-def tuning_for(hints: Mapping[sympy.Symbol, int]) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def tuning_for(hints: Mapping[sympy.Symbol, int]) -> Iterator[None]:
     """Inductor asks for these estimates only where any answer gives right code."""
     estimate = SizeVarAllocator.optimization_hint
     numbers = {symbol: sympy.Integer(size) for symbol, size in hints.items()}
@@ -106,4 +107,8 @@ def tuning_for(hints: Mapping[sympy.Symbol, int]) -> contextlib.AbstractContextM
             expr = expr.xreplace(numbers)
         return estimate(self, expr, *args, **kwargs)
 
-    return patches.SIZE_TO_TUNE_FOR.replaced(estimating) if hints else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        if hints:
+            stack.enter_context(patches.SIZE_TO_TUNE_FOR.replaced(estimating))
+            stack.enter_context(dynamo.kernel_sizes_estimated())
+        yield

@@ -15,19 +15,20 @@ from typing import Any
 
 import torch
 
-from preheat.compat import evaluator
+from preheat.compat import evaluator, version
 from preheat.replay.identity import registries
 from preheat.replay.identity.fingerprint import is_torch_name, name_of
 from preheat.replay.identity.outline import attributes
 from preheat.replay.tensors import GPU_ALIGNMENT, extent
 
+# Less the mark that a graph leaves on its outputs, which is a hint that Dynamo does not guard on.
 MARKS = frozenset(
     f"_dynamo_{mark}"
     for mark in (
         *("dynamic_indices", "weak_dynamic_indices", "static_indices", "unbacked_indices", "strict_unbacked_indices"),
         *("dynamic_range", "shape_ids", "unbacked_bounds"),
     )
-)
+) - {version.DYNAMIC_SIZES_MARK}
 _ABSENT = object()
 
 
