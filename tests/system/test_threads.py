@@ -4,6 +4,7 @@ Nothing here is timed. One thread is held at the point in question until the oth
 """
 
 import pytest
+import torch
 
 HOLDING = """
     import threading
@@ -38,6 +39,8 @@ PLACES = {
 
 @pytest.mark.parametrize("place", PLACES)
 def test_first_hit_and_misses_are_answered_while_another_thread_is(project, place):
+    if torch.__version__ < "2.12" and place in ("tracing", "compiling"):
+        pytest.skip("torch 2.11 shows every thread the settings that a compile changes, so the lookup is doubtful")
     project.write(f"""{HOLDING}
     if VERSION:
         {PLACES[place]}
