@@ -7,10 +7,12 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from hunt.run import hunt
 
 SEED = 1
 COUNT = 80
+LEAST_COUNT = 20
 # A release that is known to replay wrong answers.
 UNSOUND_COMMIT = "9d841ec"
 
@@ -33,14 +35,16 @@ def unsound_source(tmp_path):
     return tmp_path / "src"
 
 
-def test_generated_programs_hit_and_never_get_a_wrong_answer():
-    report = hunt(SEED, range(COUNT))
+def test_generated_programs_hit_and_never_get_a_wrong_answer(pytestconfig):
+    count = max(LEAST_COUNT, round(COUNT * pytestconfig.getoption("sample")))
+    report = hunt(SEED, range(count))
     assert not report.wrong, f"\n{report.findings()}\n{report.summary()}"
     # Declining everything, or changing nothing that matters, would give no wrong answer either.
-    assert len(report.direct_hits) >= 0.5 * COUNT, report.summary()
-    assert len(report.altered) >= COUNT, report.summary()
+    assert len(report.direct_hits) >= 0.5 * count, report.summary()
+    assert len(report.altered) >= count, report.summary()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="that release is plain torch.compile before torch 2.13")
 def test_hunt_finds_stale_hits_in_an_unsound_release(unsound_source):
-    report = hunt(SEED, range(20), source=unsound_source)
+    report = hunt(SEED, range(LEAST_COUNT), source=unsound_source)
     assert any(outcome["version"] and outcome["direct_hits"] for outcome in report.wrong), report.summary()

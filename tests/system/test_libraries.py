@@ -77,6 +77,7 @@ def test_sentence_transformers_encode_from_a_thread_pool(project):
         def run(compile):
             model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
             inner = model[0].auto_model
+            del inner.encoder.layer[1:]  # The other five are alike, and would be most of the compile.
             inner.forward = compile(inner.forward)
             first = model.encode(texts[0], convert_to_tensor=True)
             with ThreadPoolExecutor(4) as pool:
