@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import importlib
 import os
 import sys
 import threading
@@ -48,7 +50,7 @@ class _Written(NamedTuple):
 class _Loaded(NamedTuple):
     """What was read from the store."""
 
-    # The settings that it was read under, and the keys of its records.
+    # The settings that it was read under; and the run that read it, with the keys of the records.
     source: object
     keys: object
     is_whole: bool
@@ -74,9 +76,19 @@ class LiveProfile(State):
         self._pause = _FIRST_PAUSE
         self._timer: threading.Timer | None = None
         self._pace = Pace()
+        self.importing = threading.RLock()
         self._is_asked = False
         self._wait, self._last_asked = _FIRST_WAIT, float("-inf")
         self._written: dict[tuple[str, str], _Written] = {}
+
+    def before_fork(self) -> None:
+        # A module that the saving thread is importing would stay locked in the child.
+        self.importing.acquire()
+
+    def after_fork_in_parent(self) -> None:
+        # This state may have been made since the fork began.
+        with contextlib.suppress(RuntimeError):
+            self.importing.release()
 
     def after_fork(self) -> None:
         """Starts a new run, so that the parent's calls are not counted twice."""
@@ -169,17 +181,21 @@ def _save_and_upload() -> None:
 
 
 def _profile_stores(cache: Cache, extra: str | None) -> Iterator[ProfileStore]:
-    from preheat.profile.storage import ProfileStore
+    with LiveProfile.get().importing:
+        from preheat.profile.storage import ProfileStore
+
+        # Any write to a folder needs it.
+        importlib.import_module("preheat.store.eviction")
 
     for name in dict.fromkeys(filter(None, (jobs.name(), extra))):
         yield ProfileStore(cache, name, jobs.tag(), stores.report_fault)
 
 
 def _load(cache: Cache, extra: str | None, source: object, whole: bool) -> _Loaded:
+    state, places = LiveProfile.get(), list(_profile_stores(cache, extra))
     from preheat.profile.storage import open_lazily
 
-    state, places = LiveProfile.get(), list(_profile_stores(cache, extra))
-    old, keys = state.loaded, [it.keys() for it in places]
+    old, keys = state.loaded, (state.run, [it.keys() for it in places])
     if old is not None and old[:3] == (source, keys, whole):
         return old
     # Whoever reads it whole is in no hurry.

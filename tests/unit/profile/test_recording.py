@@ -164,6 +164,15 @@ def test_reload_sees_what_another_machine_has_uploaded_since(preheat_sandbox):
     assert (live.stored().calls, live.reload().calls, live.stored().calls) == (0, 2, 2)
 
 
+def test_fork_that_reads_anew_sees_its_parent_s_calls(preheat_sandbox):
+    EntryFrame(lambda x: x, ()).record([sized(7)], {})
+    state = live.LiveProfile.get()
+    state.save(explicit=True)
+    assert live.stored().calls == 0
+    state.after_fork()
+    assert live.stored(refresh=True).calls == 1
+
+
 def test_save_soon_waits_longer_while_misses_go_on(preheat_sandbox, timers, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(live.time, "monotonic", lambda: now[0])
