@@ -37,7 +37,7 @@ benchmark: .venv/has-dev
 	$(BIN)/python benchmarks/startup.py $(WORKLOADS)
 
 benchmark-all: benchmark
-	for name in profiles recording lookup leases large_bundle fx_updater report sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in profiles serving recording lookup leases large_bundle fx_updater report sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-gpu: $(if $(GPU_PYTHON),,$(OTHER)/has-demo)
 	$(or $(GPU_PYTHON),$(OTHER)/bin/python) benchmarks/gpu.py $(WORKLOADS)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import model
 import prometheus_client
-from fastapi import FastAPI, Query
+from fastapi import FastAPI, Query, Response
 
 import preheat
 
@@ -26,6 +26,11 @@ app.mount("/metrics", prometheus_client.make_asgi_app())
 @app.get("/embed")
 def embed(text: Annotated[str, Query(min_length=1)]) -> list[float]:
     return model.embed(text)
+
+
+@app.get("/ready")
+def ready() -> Response:
+    return Response(status_code=200 if preheat.ready(model.embed, "an example") else 503)
 
 
 @app.get("/healthy")

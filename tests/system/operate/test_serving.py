@@ -78,6 +78,7 @@ def test_service_answers_at_once_and_ends_up_compiled(example):
         assert not is_compiled and len(answer) == 8
         assert service.until_compiled("hello") == pytest.approx(answer, abs=1e-5)
         assert service.embed("a-length-never-seen")[1]
+        assert (service.get("/ready"), service.get("/healthy")) == ("", "true")
         assert service.count("direct_hit") >= 1 and service.count("compile") == 0
 
 

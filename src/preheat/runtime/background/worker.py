@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from preheat import process
-from preheat.compat import dynamo_if_loaded, evaluator
+from preheat.compat import dynamo_if_loaded, evaluator, memory_file
 from preheat.compat.evaluator import Verdict
 from preheat.counters import Outcome as Served
 from preheat.entry.records import Entry
@@ -161,10 +161,11 @@ def _move_to_new_python(call: FrameCall, channel: int, gpu: int | None) -> NoRet
     # A server that embeds Python, such as uWSGI, names itself here.
     if not os.path.basename(sys.executable or "").startswith("python"):
         raise NotReplayable(f"a fork cannot use CUDA, and sys.executable ({sys.executable}) is not Python")
-    with open(os.memfd_create("preheat-call", 0), "w+b") as file:
+    with open(memory_file.create("preheat-call"), "w+b") as file:
         file.write(handover.write(call, gpu))
         file.seek(0)
-        os.set_inheritable(channel, True)
+        for descriptor in (file.fileno(), channel):
+            os.set_inheritable(descriptor, True)
         start = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as it; it.work_on_file(*sys.argv[1:3])"
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         os.execv(sys.executable, [sys.executable, *flags, "-c", start, *map(str, (file.fileno(), channel, *sys.path))])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from preheat import settings
 from preheat.compat.evaluator import Verdict
-from preheat.counters import Outcome
+from preheat.counters import Outcome, Reason
 from preheat.errors import CacheMiss, PreheatError
 from preheat.host import stores
 from preheat.replay import frames
@@ -25,6 +25,8 @@ from preheat.store import journal
 
 if TYPE_CHECKING:
     from preheat.runtime.serve.confirmation import ConfirmingTrace
+
+_OLDER = "an earlier release stored its entry, and no trace has confirmed it yet"
 
 
 class Policy(abc.ABC):
@@ -105,7 +107,8 @@ class RunEagerly(Policy):
     def report(self, arrival: Arrival, miss: Miss) -> bool:
         """Reports a miss, and returns True, unless this kind of call has missed before."""
         if is_new := arrival.state.note_miss(frames.call_signature(arrival.frame)):
-            misses.report(arrival, Outcome.EAGER_FALLBACK, misses.explain(arrival, miss))
+            why = misses.explain(arrival, miss) if miss.unconfirmed is None else Explanation(Reason.RELEASE, [_OLDER])
+            misses.report(arrival, Outcome.EAGER_FALLBACK, why)
         return is_new
 
 
