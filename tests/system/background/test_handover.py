@@ -105,6 +105,17 @@ class Layer(nn.Tanh):
     assert served(project) == {"direct_hits": 1}
 
 
+def test_custom_operator_is_defined_again(project):
+    source = """
+@torch.library.custom_op("tests::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor: return x ** 3
+cube.register_fake(lambda x: torch.empty_like(x))
+f, args = lambda x: torch.ops.tests.cube(x), [data(4)]
+"""
+    hand_over(project, source)
+    assert served(project) == {"direct_hits": 1}
+
+
 def test_entry_that_saw_a_placeholder_does_not_fit_the_program(project):
     source = """
 import socket

@@ -43,6 +43,8 @@ def _naming_steps(code: types.CodeType) -> list[dis.Instruction]:
 
 
 class Reach:
+    """What one hand-over has met so far."""
+
     def __init__(self, steps: list[Any]) -> None:
         self.modules = Modules()
         # What is to be written. It grows as that is done.
@@ -67,6 +69,7 @@ class Reach:
         return self.modules.within({name for name in self.packages if not is_fixed(name)})
 
     def _note_members(self, holder: Any, members: Mapping[str, Any], home: str) -> None:
+        """Notes the way to each member, for the new process to take in its own copy of the holder."""
         for name, value in list(members.items()):
             kind = type(value)
             if kind is tuple or literal(value) is not None or issubclass(kind, torch.Tensor):
@@ -80,12 +83,11 @@ class Reach:
         """Returns True for what the program has put in a library, or anyone else in torch or Python."""
         if issubclass(type(value), torch.nn.Module) and holds_weights([value]):
             return True
-        parts = wrapped_functions(value) if type(value) in _DESCRIPTORS else None
-        return any(
-            home in self.modules.own or (type(part) is types.FunctionType and is_fixed(holder_home) > is_fixed(home))
-            for part in parts or [value]
-            for home in [home_of(part)]
-        )
+        if type(value) in _DESCRIPTORS:
+            return any(self._is_added(each, holder_home) for each in wrapped_functions(value) or ())
+        home = home_of(value)
+        is_patch = type(value) is types.FunctionType and is_fixed(holder_home) and not is_fixed(home)
+        return is_patch or home in self.modules.own
 
     def _is_of_another_library(self, value: Any, holder_home: str) -> bool:
         home = home_of(value)
@@ -93,6 +95,7 @@ class Reach:
         return is_apart and home in self.modules.libraries and not is_fixed(home)
 
     def follow_code(self, function: types.FunctionType) -> None:
+        """Adds the globals that a function names, and the modules that it imports."""
         scope, home = function.__globals__, home_of(function)
         is_own = home not in self.modules.libraries
         self.substitutes.setdefault(id(scope), {key: scope[key] for key in ("__name__", "__file__") if key in scope})
@@ -140,6 +143,7 @@ class Reach:
             self.steps.append(kind)
 
     def carry_attributes(self) -> None:
+        """Adds each holder's attributes that may be read, going by the code that was met so far."""
         for holder in list(self.holders.values()):
             home, is_class = home_of(holder), isinstance(holder, type)
             bases = [it for it in holder.__mro__ if is_fixed(home_of(it))] if is_class else []

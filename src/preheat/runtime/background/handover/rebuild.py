@@ -38,7 +38,10 @@ def native_base(kind: type) -> Any:
 
 
 def module(name: str) -> Any:
-    return sys.modules.get(name) or importlib.import_module(name)
+    try:
+        return sys.modules.get(name) or importlib.import_module(name)
+    except ModuleNotFoundError:  # It was loaded from a file by its path, as Triton's launchers are.
+        return types.ModuleType(name)
 
 
 def unlisted_module(name: str) -> types.ModuleType:

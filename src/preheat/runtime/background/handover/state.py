@@ -144,6 +144,13 @@ def _set_up(chosen: settings.Settings, preparations: list[tuple[str, str]]) -> N
         getattr(importlib.import_module(module), name)()
 
 
+def _fill_operator(definition: Any, fields: dict[str, Any]) -> None:
+    if type(definition) is torch.library.CustomOpDef:
+        for kind, rule in fields["_torch_dispatch_fns"].items():
+            definition.register_torch_dispatch(kind, rule)
+        rebuild.set_fields(definition, fields)
+
+
 def _wrap_step(optimizer: Any) -> None:
     rebuild.new_instance(optimizer)._patch_step_function()
 
@@ -164,8 +171,9 @@ def registrations() -> Iterator[Any]:
     # What was replaced in these counts for every entry.
     yield torch, torch.Tensor, torch.nn.functional
     for each in list(torch._library.custom_ops.OPDEFS.values()):
-        if not modules.is_fixed(home_of(each._init_fn)):
-            yield Call(rebuild.set_fields, each, {k: v for k, v in vars(each).items() if k not in _OF_THE_DISPATCHER})
+        # A triton_op has the program's function as its fake alone.
+        if not all(modules.is_fixed(home_of(it)) for it in (each._init_fn, each._abstract_fn)):
+            yield Call(_fill_operator, each, {k: v for k, v in vars(each).items() if k not in _OF_THE_DISPATCHER})
     for name, table in vars(torch.nn.modules.module).items():
         if name.startswith("_global_") and table and isinstance(table, dict):
             yield Call(rebuild.refill, table, rebuild.items_of(table))
