@@ -11,9 +11,9 @@ DECLINED = cases("declined.txt")
 # Earlier versions of Dynamo break the graph at these, or read them another way. Only the answers are compared there.
 TRACED_SO_SINCE = dict.fromkeys(
     ("mutable_default", "package_now_installed", "methods_now_of_one_object", "arithmetic_on_a_hash"), "2.13"
-) | {"setter_that_dynamo_runs": "2.13"}
+) | {"setter_that_dynamo_runs": "2.13", "unpacked_with_vars": "2.12"}
 # Earlier versions of plain torch.compile answer these differently from eager.
-RIGHT_SINCE = {"strided_view_under_another_name": "2.13"}
+RIGHT_SINCE = dict.fromkeys(("storage_offset", "strided_view_under_another_name"), "2.13")
 
 
 def only_answers_are_compared(project, name, source):
@@ -160,10 +160,13 @@ def test_watching_a_trace_leaves_the_debugger_and_keeps_no_input_alive(project):
         assert sys.gettrace() is debugger
         alive = weakref.ref(x)
         del x
-        assert alive() is None
+        print("FREED" if alive() is None else "KEPT")
     """).run()
     assert run.served == {"compiles": 1}
     assert "not stored" not in project.why()
+    if "KEPT" in run.stdout and "KEPT" in project.run(disable=1).stdout:
+        pytest.skip("plain torch.compile keeps the input until a garbage collection in these versions")
+    assert "FREED" in run.stdout
 
 
 def test_deleting_an_attribute_that_a_module_has_gained(project):
