@@ -144,3 +144,24 @@ def test_object_that_another_thread_changes_during_the_compile_is_not_stored(pro
     """).run()
     assert "changed while the frame was compiled" in project.why()
     assert "direct_hits" not in project.run(VERSION=1).served
+
+
+def test_child_that_is_forked_during_a_compile_runs_its_misses_eagerly_and_takes_no_lease(project):
+    project.write(f"""{HOLDING}
+    import signal
+    from preheat.store.leases.lease import Lease
+    {PLACES["compiling"]}
+    setattr(owner, name, holding(getattr(owner, name)))
+    other = pool.submit(torch.compile(new), x)
+    assert inside.wait(300)
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        Lease.__enter__ = None
+        same(torch.compile(absent)(x), absent(x))
+        os._exit(preheat.stats().eager_calls)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    release.set()
+    same(other.result(), new(x))
+    """)
+    [warning] = project.run(strict=0).warnings
+    assert "forked while another thread compiled" in warning

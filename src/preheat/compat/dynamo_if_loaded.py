@@ -81,6 +81,28 @@ def default_back_end() -> Any:
     return registry.get_default_backend() if hasattr(registry, "get_default_backend") else None
 
 
+def is_bisecting() -> bool:
+    """Returns whether torch's bisector chooses the back end: by a variable, or from this process."""
+    bisector = imports.loaded("torch._inductor.compiler_bisector")
+    return bool(bisector.CompilerBisector.get_backend() if bisector else os.environ.get("TORCH_BISECT_BACKEND"))
+
+
+def is_held_by_lost_thread() -> bool:
+    """Returns whether Dynamo can never run in this new fork, since another thread was importing it or compiling."""
+    if not is_loaded():
+        return PACKAGE in sys.modules
+    lock = sys.modules["torch._dynamo.convert_frame"].compile_lock
+    if is_free := lock.acquire(blocking=False):
+        lock.release()
+    return not is_free
+
+
+def has_artifacts() -> bool:
+    """Returns whether torch's ``save_cache_artifacts`` has anything to save."""
+    manager = getattr(imports.loaded("torch.compiler._cache"), "CacheArtifactManager", None)
+    return bool(manager and manager._seen_artifacts)
+
+
 def finds_compiler() -> bool | None:
     """Returns whether Inductor finds a C++ compiler, or None if Inductor has not been imported."""
     if (builder := imports.loaded("torch._inductor.cpp_builder")) is None:

@@ -6,7 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from preheat import notices, settings
+from preheat.compat import torch_logs
 from preheat.counters import Counters
 from preheat.host import jobs, ranks, stores
 from preheat.process import SharedState
@@ -47,4 +50,5 @@ def report(event: journal.Event) -> None:
         from preheat.host import fleet
 
         fleet.Sender.get().note(event)
-    notices.tell(journal.describe(event))
+    notices.tell(text := journal.describe(event))
+    torch_logs.note(event.outcome or "left_to_torch", text, msgspec.structs.asdict(event))

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from preheat import settings
+from preheat.compat import torch_logs
 from preheat.errors import PreheatWarning, StoreError
 from preheat.host import jobs, ranks, stores
 from preheat.notices import logger
@@ -168,11 +169,18 @@ class LiveProfile(State):
         if old is not None and old.cache is profiles.cache and old.profile == profile and old.is_shared >= share:
             return
         key = profiles.add(profile, self.run, share)
+        _log("profile_write", "wrote", profiles, frames=[it.name for it in profile.frames])
         self._written[place] = _Written(profiles.cache, key, profile, share)
         if old is None:
             profiles.compact(share)
         elif old.key != key:
             profiles.cache.retire(old.key, share=old.is_shared)
+
+
+def _log(name: str, verb: str, profiles: ProfileStore, **details: object) -> None:
+    torch_logs.note(
+        name, f"{verb} the profile of the job {profiles.job}", {"job": profiles.job, "tag": profiles.tag, **details}
+    )
 
 
 def _save_and_upload() -> None:
@@ -198,6 +206,8 @@ def _load(cache: Cache, extra: str | None, source: object, whole: bool) -> _Load
     old, keys = state.loaded, (state.run, [it.keys() for it in places])
     if old is not None and old[:3] == (source, keys, whole):
         return old
+    for each, found in zip(places, keys[1], strict=True):
+        _log("profile_read", "read", each, records=len(found))
     # Whoever reads it whole is in no hurry.
     for each in places if whole and not cache.readonly else ():
         each.abridge_older()

@@ -64,6 +64,12 @@ def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:
     for name in ("compiled_autograd", "caching_precompile", "enable_compiler_collectives"):
         if dynamo_if_loaded.setting(name):
             return f"{dynamo_if_loaded.SETTINGS}.{name} is set"
+    if dynamo_if_loaded.is_bisecting():
+        return "torch's compiler bisector is choosing its back end"
+    if os.environ.get("TORCH_COMPILER_COLLECTIVES") == "1" and not dynamo_if_loaded.is_loaded():
+        return "TORCH_COMPILER_COLLECTIVES is set"
+    if hasattr(model.forward if isinstance(model, torch.nn.Module) else model, "_dynamic_spec"):
+        return "it has a @dynamic_spec"
     if isinstance(model, torch.jit.ScriptModule) or not (callable(model) or isinstance(model, classmethod)):
         return f"it is a {type(model).__name__}"
     return ""

@@ -7,16 +7,20 @@ from typing import Any
 import torch
 
 from preheat.compat import dynamo_if_loaded
+from preheat.runtime import pickling
 
 _OWN = frozenset({"_orig_mod", "dynamo_ctx", "forward", "get_compiler_config"})
 
 
 def _rebuild(module: torch.nn.Module, context: Any) -> Any:
+    """Is named by the pickles of the first release."""
     return context.wrap(module)
 
 
 class CompiledModule(torch.nn.Module):  # type: ignore[misc]
     """Holds the original as ``_orig_mod``, and hands every other attribute on to it."""
+
+    _super_module_initialized = True
 
     def __init__(self, original: torch.nn.Module, context: Any) -> None:
         self.__dict__.update(vars(torch.nn.Module()), dynamo_ctx=context, forward=context(original))
@@ -57,7 +61,7 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
         return sorted({*dir(self._orig_mod), *_OWN})
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _rebuild, (self._orig_mod, self.dynamo_ctx)
+        return pickling.reduced(self)
 
 
 # Programs also know a compiled module by the name of its class, and a module's text shows it.

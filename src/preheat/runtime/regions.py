@@ -14,6 +14,7 @@ from preheat.runtime.observe.rehearsers import Rehearsers
 from preheat.runtime.serve.arrival import CompileOptions
 from preheat.runtime.serve.policies import Compile, FailOnRecompile, Policy, Raise, RunEagerly
 from preheat.runtime.serve.region import Region
+from preheat.runtime.serve.turn import Turn
 
 _BY_SETTING: dict[str, Policy] = {"compile": Compile(), "eager": RunEagerly(), "error": Raise()}
 _BY_STANCE: dict[str, Policy] = {"eager_on_recompile": RunEagerly(), "fail_on_recompile": FailOnRecompile()}
@@ -57,4 +58,7 @@ def region_for(arguments: Mapping[str, Any], on_miss: str | None) -> Region:
                 return region
         region = Region(CompileOptions(arguments), functools.partial(_policy_in_force, on_miss))
         regions.all.append((on_miss, region))
+        # Now, so that the first call imports nothing, and a fork is noticed from here on.
+        region.policy()
+        Turn.get()
         return region

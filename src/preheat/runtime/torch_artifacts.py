@@ -47,8 +47,8 @@ def save(stock: Callable[[], Any]) -> Any:
     cache = MegaCache()
     own_keys: Keys = {}
     cache.update(_Loaded.get().cache)
-    # Without Dynamo torch has compiled nothing, and asking would import it.
-    if dynamo_if_loaded.is_loaded() and (saved := stock()) is not None:
+    # Asking imports Dynamo. Without that, torch holds artifacts only if the program has recorded some of its own.
+    if (dynamo_if_loaded.is_loaded() or dynamo_if_loaded.has_artifacts()) and (saved := stock()) is not None:
         try:
             cache.update(megacache.decode(saved[0]))
         except BundleError as error:

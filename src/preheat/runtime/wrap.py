@@ -6,12 +6,13 @@ import copy
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from preheat.compat import dynamo_if_loaded, evaluator
+from preheat.compat import dynamo_if_loaded, evaluator, version
 from preheat.compat.stock import stock_compile
 from preheat.counters import Counters
 from preheat.errors import PreheatWarning
@@ -21,6 +22,7 @@ from preheat.record.passes import for_stock_compile
 from preheat.replay.identity.fingerprint import is_torch_name, name_of
 from preheat.replay.report_hooks import ReportHooks
 from preheat.replay.trampoline import through_own_frame
+from preheat.runtime import pickling
 from preheat.runtime.compiled_module import CompiledModule
 from preheat.runtime.observe.calls import EntryFrame
 from preheat.runtime.observe.outermost import Outermost
@@ -79,8 +81,31 @@ def _entry_point(target: Any) -> tuple[Any, EntryFrame | None]:
 
 def _is_being_traced() -> bool:
     return bool(
-        torch._C._is_tracing() or torch.compiler.is_exporting() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        torch._C._is_tracing()
+        or torch.compiler.is_exporting()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        # This thread's compile is running the program's code, such as an allow_in_graph function.
+        or torch._guards.TracingContext.try_get()
     )
+
+
+def _is_kept_from_dynamo() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or dynamo_if_loaded.setting("disable"))
+
+
+def _require_a_variant(top: EntryFrame | None, entry: Any) -> None:
+    """Raises as torch does if a call under ``fullgraph=True`` has run without being compiled."""
+    # Another way in, such as a module's own __call__, may have been compiled with the function inside it.
+    is_own_frame = top is not None and getattr(entry, "__func__", entry) in (top.function, torch.nn.Module.__call__)
+    if top and is_own_frame and version.RELEASE >= (2, 13) and not evaluator.loaded_variants(top.function.__code__):
+        problem = (
+            f"Dynamo skips {top.function.__qualname__}, as it does a generator or code that is marked to be skipped"
+        )
+        raise RuntimeError(f"torch.compile with fullgraph=True found no compiled frames. {problem}")
+
+
+def _reduce(compiled: weakref.ref[Any], protocol: int) -> tuple[Any, ...]:
+    return pickling.reduced(compiled())
 
 
 class Context:
@@ -89,6 +114,7 @@ class Context:
     def __init__(self, arguments: Mapping[str, Any], on_miss: str | None) -> None:
         self.region = region_for(arguments, on_miss)
         self._on_miss = on_miss
+        self.needs_preheat = on_miss is not None or "passes" in arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Context, (self.region.options.arguments, self._on_miss)
@@ -112,6 +138,9 @@ class Context:
         compiled = (dynamo_if_loaded.module_class() or CompiledModule)(model, self)
         marks = {"_torchdynamo_orig_callable": model.forward, "_torchdynamo_wrapper_id": id(compiled)}
         compiled.__dict__.update(marks, get_compiler_config=self.compiler_config)
+        if type(compiled) is not CompiledModule:
+            # pickle and copy ask the instance. A strong reference would be a cycle, and keep the model alive.
+            compiled.__dict__["__reduce_ex__"] = functools.partial(_reduce, weakref.ref(compiled))
         return compiled
 
     def compiler_config(self) -> Any:
@@ -127,14 +156,17 @@ class Context:
         stock = functools.cache(lambda: stock_compile()(target, **for_stock_compile(copy.deepcopy(arguments))))
         token, outer = _expect_a_call(target), Outermost.get().of_thread
         shortcut, was_eager = Shortcut(top, region.is_repeated_miss) if top else None, False
+        is_fullgraph = is_unproven = bool(arguments.get("fullgraph"))
 
         def compiled(*args: Any, **kwargs: Any) -> Any:
-            nonlocal was_eager
+            nonlocal was_eager, is_unproven
             prior = set_eval_frame(None)
             try:
                 if uncalled:
                     uncalled.pop(token, None)
                 if dynamo_if_loaded.stance() not in STANCES or _is_being_traced():
+                    return stock()(*args, **kwargs)
+                if is_fullgraph and _is_kept_from_dynamo():
                     return stock()(*args, **kwargs)
                 if dynamo_if_loaded.GRAPH_TREES in sys.modules:
                     dynamo_if_loaded.begin_step()
@@ -158,6 +190,10 @@ class Context:
                     if is_outermost:
                         outer.call = None
                 was_eager = outer.is_eager
+                if is_unproven and not was_eager:
+                    set_eval_frame(None)
+                    _require_a_variant(top, entry)
+                    is_unproven = False
                 if is_outermost:
                     counters.eager_calls += was_eager
                     counters.compiled_calls += not was_eager
@@ -177,6 +213,7 @@ class Context:
             _torchdynamo_orig_callable=target.__call__ if isinstance(target, torch.nn.Module) else target,
             _torchdynamo_wrapper_id=id(compiled),
             _is_torch_compile=True,
+            _isolate_recompiles_id=-1,
             get_compiler_config=self.compiler_config,
             aot_compile=lambda inputs: stock().aot_compile(inputs),
         )

@@ -53,6 +53,7 @@ _INCIDENTAL = (
     "repro_",
     "job_id",
     "_pgo",
+    "_redis_",
     "pgo_",
     "progress",
     "precompile_headers",

@@ -23,7 +23,7 @@ from preheat.runtime.serve import faults
 from preheat.runtime.serve.answers import EAGER, EAGER_ONCE, Answer, Miss
 from preheat.runtime.serve.arrival import Arrival
 from preheat.runtime.serve.eager import prospects, repeats
-from preheat.runtime.serve.policies import RunEagerly, WithoutCompiler
+from preheat.runtime.serve.policies import RunEagerly, WithoutCompiler, WithoutDynamo
 from preheat.runtime.serve.turn import Turn
 
 # Two calls show which sizes vary, and the second one's entry serves most others.
@@ -41,6 +41,8 @@ class CompileInBackground(RunEagerly):
             # A compiled function that the worker's frame has called. The program starts a worker of its own for it.
             return EAGER_ONCE
         Workers.get().warn()
+        if Turn.get().is_lost:
+            return WithoutDynamo().on_miss(arrival, miss)
         if skip := self.left_alone(arrival, miss):
             return skip
         if why := _obstacle(arrival):

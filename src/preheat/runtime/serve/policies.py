@@ -14,6 +14,7 @@ from preheat.compat.evaluator import Verdict
 from preheat.counters import Outcome, Reason
 from preheat.errors import CacheMiss, PreheatError
 from preheat.host import stores
+from preheat.notices import warn_once
 from preheat.replay import frames
 from preheat.replay.lookup import Candidate, Explanation
 from preheat.runtime.serve import faults, misses, search, variants
@@ -21,6 +22,7 @@ from preheat.runtime.serve.answers import EAGER, NEVER_COMPILE, Answer, Hit, Mis
 from preheat.runtime.serve.arrival import Arrival
 from preheat.runtime.serve.eager import prospects, skipping
 from preheat.runtime.serve.eager.follower import Follower
+from preheat.runtime.serve.turn import Turn
 from preheat.store import journal
 
 if TYPE_CHECKING:
@@ -121,6 +123,17 @@ class WithoutCompiler(RunEagerly):
         return answer
 
 
+class WithoutDynamo(RunEagerly):
+    """Stands in for every policy that would trace, in a process that was forked during a compile."""
+
+    def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
+        if skip := self.left_alone(arrival, miss):
+            return skip
+        cause = "this process was forked while another thread compiled, so nothing can be compiled in it"
+        warn_once("fork", f"{arrival.name} runs eagerly: {cause}. Fork before or after a compile")
+        return self.decide(arrival, miss)
+
+
 class Compile(Policy):
     """``on_miss="compile"``: the call waits for a compile, by this process or by another."""
 
@@ -129,6 +142,8 @@ class Compile(Policy):
     def on_miss(self, arrival: Arrival, miss: Miss) -> Answer:
         if arrival.state.at_limit is not None:
             return arrival.state.at_limit
+        if Turn.get().is_lost:
+            return WithoutDynamo().on_miss(arrival, miss)
         if prospects.is_trace_in_vain(arrival, miss):
             return WithoutCompiler().on_miss(arrival, miss)
         return super().on_miss(arrival, miss)

@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from preheat.compat import dynamo_if_loaded
 from preheat.process import SharedState
 
 
@@ -15,11 +16,14 @@ class Turn(SharedState):
     def __init__(self) -> None:
         # How often a thread has finished changing torch.
         self.changes = 0
-        self.after_fork()
-
-    def after_fork(self) -> None:
+        # Whether this process was forked during another thread's compile, which will never end here.
+        self.is_lost = False
         self._lock = threading.RLock()
         self._changing: list[int] = []
+
+    def after_fork(self) -> None:
+        self._lock, self._changing = threading.RLock(), []
+        self.is_lost = dynamo_if_loaded.is_held_by_lost_thread()
 
     @contextlib.contextmanager
     def changing_torch(self) -> Iterator[None]:
