@@ -37,6 +37,17 @@ def test_call_is_answered_eagerly_and_later_ones_hit_without_dynamo(project):
     assert result.served == {"eager_fallbacks": 1, "direct_hits": 1}
 
 
+def test_first_call_imports_nothing_of_torch_s_even_where_dynamo_is_loaded(project):
+    source = """
+    import torch._dynamo, torch._inductor.cpp_builder
+    fast, x = torch.compile(lambda x: x + 1), data(4)
+    before = set(sys.modules)
+    fast(x)
+    assert children() and not [name for name in sys.modules.keys() - before if name.startswith("torch")]
+    """
+    run(project, source, dynamo=False)
+
+
 def test_one_worker_goes_past_graph_breaks_and_trains(project):
     result = run(
         project,

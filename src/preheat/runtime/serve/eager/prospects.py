@@ -13,7 +13,10 @@ from preheat.runtime.serve.arrival import Arrival
 
 def is_trace_in_vain(arrival: Arrival, miss: Miss) -> bool:
     # Passes may change what a graph computes, so they are run even if it is not compiled.
-    if miss.unconfirmed is not None or arrival.options.arguments.get("passes") or toolchain.has_compiler():
+    if miss.unconfirmed is not None or arrival.options.arguments.get("passes"):
+        return False
+    # Inductor's own search is not asked, since that imports most of Inductor.
+    if toolchain.compiler_path():
         return False
     return bool(faults.caught(lambda: not _may_have_tools(miss) and not _may_find_graph(arrival, miss), []))
 
