@@ -41,6 +41,9 @@ def call(node: Node, module: GraphModule, args: Sequence[Any], kwargs: Mapping[s
 
 
 def _call_higher_order(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mode: FakeTensorMode) -> Any:
+    if operator.name() == "control_deps":
+        # It only orders a call of its subgraph, and torch 2.11 cannot run it.
+        operator, args = args[1], args[2:]
     # torch remembers a subgraph's result and its backward by identity. It must neither use nor keep one here.
     was_enabled, mode.cache_enabled = mode.cache_enabled, False
     try:

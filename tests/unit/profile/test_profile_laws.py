@@ -164,6 +164,8 @@ def test_dynamic_sources_are_those_that_torch_matches():
     import torch
     from torch._dynamo.variables.builder import is_dynamic_source
 
+    if torch.__version__ < "2.13":
+        pytest.skip("torch's list names no single dimensions before 2.13")
     odd = ["L['d']['a b']", "L['d']['z-a']"]
     rows = {((N, n), (X, Shape((4, n))), ("L['t']", n / 2), *((it, Shape((n,))) for it in odd)): 1 for n in (2, 3)}
     value, unmatched = names.dynamic_sources(Profile({FrameId("f"): frame_of(rows)}))
