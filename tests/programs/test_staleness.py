@@ -8,15 +8,31 @@ from support import cases
 
 PROGRAMS = cases("changed.txt")
 DECLINED = cases("declined.txt")
+
+
+def since(version, *names):
+    return dict.fromkeys(names, version)
+
+
 # Earlier versions of Dynamo break the graph at these, or read them another way. Only the answers are compared there.
-TRACED_SO_SINCE = dict.fromkeys(
-    ("mutable_default", "package_now_installed", "methods_now_of_one_object", "arithmetic_on_a_hash"), "2.13"
-) | {"setter_that_dynamo_runs": "2.13", "unpacked_with_vars": "2.12"}
+TRACED_SO_SINCE = {
+    **since("2.12", "unpacked_with_vars", "names_of_a_module", "annotations_of_a_class_without_a_source"),
+    **since("2.12", "deep_copy_of_an_object", "deep_copy_of_numbers"),
+    **since("2.13", "mutable_default", "package_now_installed", "methods_now_of_one_object", "arithmetic_on_a_hash"),
+    **since("2.13", "setter_that_dynamo_runs"),
+}
 # Earlier versions of plain torch.compile answer these differently from eager.
-RIGHT_SINCE = dict.fromkeys(("storage_offset", "strided_view_under_another_name"), "2.13")
+RIGHT_SINCE = {
+    **since("2.12", "set_merged_into_a_dict", "nan_in_a_list"),
+    **since("2.13", "storage_offset", "strided_view_under_another_name"),
+}
+# Earlier versions of torch lack what these use.
+POSSIBLE_SINCE = since("2.12", "user_lowering")
 
 
 def only_answers_are_compared(project, name, source):
+    if torch.__version__ < POSSIBLE_SINCE.get(name, "0"):
+        pytest.skip("this version of torch lacks what the program uses")
     if torch.__version__ < RIGHT_SINCE.get(name, "0"):
         pytest.skip("this version of torch.compile is wrong here itself")
     if is_earlier := torch.__version__ < TRACED_SO_SINCE.get(name, "0"):

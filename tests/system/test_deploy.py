@@ -120,7 +120,8 @@ SAVING = """
 from pathlib import Path
 def f(x): return x.cos() * 2
 def g(x): return x.sin() * 3
-torch.compiler._cache.CacheArtifactManager.clear()  # of what the fork server compiled
+from torch.compiler._cache import CacheArtifactManager
+CacheArtifactManager.clear()  # of what the fork server compiled
 assert torch.compiler.save_cache_artifacts() is None
 if len(sys.argv) > 2:
     info = torch.compiler.load_cache_artifacts(Path(sys.argv[2]).read_bytes())

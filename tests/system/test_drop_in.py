@@ -1,6 +1,7 @@
 """preheat.compile stands in for torch.compile."""
 
 import pytest
+import torch
 
 FORMS = """
     import functools, inspect
@@ -8,7 +9,8 @@ FORMS = """
     def bare(x):
         "Adds one."
         return x + 1
-    @preheat.compile(fullgraph=True, dynamic=False, mode="default", name="named", recompile_limit=4)
+    newer = {"name": "named", "recompile_limit": 4} if torch.__version__ >= "2.12" else {}
+    @preheat.compile(fullgraph=True, dynamic=False, mode="default", **newer)
     def with_arguments(x): return x + 1
     class Shift:
         @torch.compile()
@@ -104,14 +106,20 @@ def test_index_out_of_range_is_still_an_error_when_replayed(project):
     [
         ("", "backend='eager'", "its back end is eager"),
         ("import time\ndef timed(graph): time.time()", "options={'post_grad_custom_post_pass': timed}", "module time"),
-        ("f = lambda x: x + 1 + hash('name') % 1", "", "the value of an id() or a hash()"),
+        pytest.param(
+            *("f = lambda x: x + 1 + hash('name') % 1", "", "the value of an id() or a hash()"),
+            marks=pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo breaks the graph at hash()"),
+        ),
         (
             "draw = torch.compiler.assume_constant_result(lambda n=iter(range(99)): next(n))\n"
             "f = lambda x: x + 1 + 0 * draw()",
             "",
             "gives another result each time",
         ),
-        ("", "isolate_recompiles=True", "isolate_recompiles"),
+        pytest.param(
+            *("", "isolate_recompiles=True", "isolate_recompiles"),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.compile has no such argument"),
+        ),
         ("torch.set_grad_enabled(False)", "options={'freezing': True}", "freezing"),
         ("f = lambda x, shift=torch.compiler.allow_in_graph(lambda x: x + len(sys.argv)): shift(x)", "", "module sys"),
     ],
@@ -166,6 +174,7 @@ def test_stances_apply_to_replayed_code(project):
     assert project.run(VERSION=1).served == {"direct_hits": 1, "eager_fallbacks": 1}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch.compile has no such argument")
 def test_replayed_variants_count_towards_the_recompile_limit(project):
     project.write("""
         def run(compile):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import re
 from collections.abc import Iterator
@@ -62,6 +63,8 @@ def watching_assembly() -> Iterator[AotPieces]:
         assembly.graph_settings = layers.graph_settings()
         return result
 
+    # The pieces of a split graph are watched inside the whole, and torch 2.11's arguments are read by their names.
+    @functools.wraps(join)
     def joining(*args: Any, **kwargs: Any) -> Any:
         assembly.autograd = spec = dynamo.autograd_parts(join, args, kwargs)
         # At run time torch reads None as "some buffers may be donated", and refuses retain_graph.
