@@ -16,8 +16,13 @@ from preheat.compat.imports import after_import
 _ON_THE_USERS_BEHALF = ("torch.nn.modules.module", "torch.compiler")
 
 
+def _caller(depth: int = 2) -> str:
+    """Returns the module that has called one of the replaced functions."""
+    return str(sys._getframe(depth).f_globals.get("__name__"))
+
+
 def _is_called_by_torch() -> bool:
-    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    caller = _caller(3)
     return caller.partition(".")[0] == "torch" and caller not in _ON_THE_USERS_BEHALF
 
 
@@ -37,8 +42,11 @@ def _lacks_a_dependency() -> bool:
 def _our_compile(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def compile(*args: Any, **kwargs: Any) -> Any:
-        # torch compiles small things for its own ends, torch.cond for one, and calls itself for the decorator form.
-        if _is_called_by_torch() or _lacks_a_dependency():
+        # torch calls itself for the decorator form, and only traces what it gives another back end, as for torch.cond.
+        is_torchs_own = _caller() == "torch" or (
+            kwargs.get("backend", "inductor") != "inductor" and _is_called_by_torch()
+        )
+        if is_torchs_own or _lacks_a_dependency():
             return original(*args, **kwargs)
         from preheat.runtime import api
 

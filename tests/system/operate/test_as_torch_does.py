@@ -137,3 +137,16 @@ def test_program_s_own_artifacts_are_saved_before_dynamo_is_imported(project):
         data, info = torch.compiler.save_cache_artifacts()
         assert b"the content" in data and info.artifacts["note"] == ["key"]
     """).run(dynamo=False)
+
+
+def test_compile_that_torch_starts_for_the_program_is_stored_and_misses_when_its_mask_changes(project):
+    project.write("""
+        from torch.nn.attention.flex_attention import create_block_mask
+        def window(batch, head, query, key): return query >= key + 4 * VERSION
+        masks = [create_block_mask(window, 1, 1, 8, 8, device="cpu", BLOCK_SIZE=4, _compile=it) for it in (True, False)]
+        same(*(it.to_dense() for it in masks))
+    """)
+    assert project.run().served == {"compiles": 1}
+    assert project.run(compiler=False).served == {"direct_hits": 1}
+    changed = project.run(VERSION=1, compiler=False, on_miss="eager")
+    assert changed.served == {"eager_fallbacks": 1} and "VERSION" in project.why()

@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch._dynamo.eval_frame import innermost_fn
 
 from preheat.compat import dynamo
@@ -48,8 +47,6 @@ def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> s
         return f"vars({source})"
     if type(value) is tuple:
         return f"({''.join(f'{_constant_source(item, scope, guards)}, ' for item in value)})"
-    if type(value) is torch.Size:
-        return f"torch.Size({list(value)})"
     if type(value) is slice:
         return f"slice{_constant_source((value.start, value.stop, value.step), scope, guards)}"
     if value is Ellipsis:

@@ -36,6 +36,8 @@ def as_source(value: Any) -> str:
         return str(literal(value))
     if type(value) in _SOURCE_TYPES or type(value) is torch.device:
         return repr(value)
+    if type(value) is torch.Size:
+        return f"torch.Size({as_source(list(value))})"
     if type(value) in (tuple, list):
         items = "".join(f"{as_source(item)}, " for item in value)
         return f"({items})" if type(value) is tuple else f"[{items}]"
@@ -81,12 +83,16 @@ def importable_name(value: Any) -> tuple[str, str] | None:
             found = getattr(found, part, None)
         if found is value or (isinstance(value, types.BuiltinMethodType | types.MethodType) and found == value):
             return module_name(module), name
-    return None
+    # Built-in classes such as NoneType have their names there.
+    return next((("types", name) for name in types.__all__ if getattr(types, name) is value), None)
 
 
 def importable_source(value: Any) -> str:
     if isinstance(value, enum.Enum) and type(value).__members__.get(value.name) is value:
         return f"{importable_source(type(value))}[{value.name!r}]"
+    # An enumeration of torch's C++ code has no single object for a member, and compares by value.
+    if is_fixed(home_of(type(value))) and hasattr(type(value), "__entries") and value.name in type(value).__members__:
+        return f"{importable_source(type(value))}.{value.name}"
     if isinstance(owner := getattr(value, "__self__", None), type) and getattr(owner, value.__name__, None) == value:
         return f"{importable_source(owner)}.{value.__name__}"
     if (place := importable_name(value)) is None:

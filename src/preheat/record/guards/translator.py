@@ -284,6 +284,10 @@ class Translator:
     def _process_state(self, kind: str) -> None:
         if kind == "AUTOGRAD_SAVED_TENSORS_HOOKS" and not helpers.inlines_saved_tensor_hooks():
             self.answer("inlines_saved_tensor_hooks()")
+        elif kind == "FUNCTORCH_STACK_MATCH":
+            if torch._C._functorch.peek_interpreter_stack() is not None:
+                raise NotReplayable("it was called under torch.vmap, grad or another transform; compile that too")
+            self.answer("torch._C._functorch.peek_interpreter_stack() is None")
         elif kind == "DUAL_LEVEL":
             self.answer("torch.autograd.forward_ad._current_level")
         elif kind == "FX_ANNOTATION" and not torch.fx.traceback._get_current_annotation():
