@@ -1,5 +1,7 @@
 """Ways to get, edit and compile small graphs, for the tests of preheat.fx."""
 
+import contextlib
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -72,6 +74,17 @@ SUBGRAPHS = {
     "checkpoint": (lambda x, w: torch.utils.checkpoint.checkpoint(torch.mm, w, w, use_reentrant=False), PRODUCT),
     "flex": (lambda x, w: flex_attention(x[None], x[None], x[None], lambda s, b, h, q, k: s + w[q, k]), 10 * PRODUCT),
 }
+
+# Only later versions have these.
+with contextlib.suppress(ImportError):
+    from torch._higher_order_ops.switch import switch
+
+    BRANCHES = [lambda w: w @ w, lambda w: w @ w @ w, lambda w: w.sin()]
+    SUBGRAPHS["switch"] = (lambda x, w: switch(x.argmax() % 3, BRANCHES, (w,)), 2 * PRODUCT)
+with contextlib.suppress(ImportError):
+    from torch._higher_order_ops.flex_gemm import flex_gemm
+
+    SUBGRAPHS["flex_gemm"] = (lambda x, w: flex_gemm(torch.mm, (x.sum(0), w), lambda y: y.relu() * w), PRODUCT)
 
 
 @torch.library.custom_op("fx_test::smooth", mutates_args=())

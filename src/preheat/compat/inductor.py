@@ -110,6 +110,12 @@ def constant_source(name: str) -> Any:
     return _imported("torch._dynamo.source").ConstantSource(name)
 
 
+def keep_with_variant(values: list[Any]) -> None:
+    """Keeps a list's items alive for as long as Dynamo keeps the graph that it is tracing, if it is tracing one."""
+    if tracer := getattr(_imported("torch._dynamo.symbolic_convert").tls, "current_tx", None):
+        tracer.output.cleanups.append(values.clear)
+
+
 # On later versions a generated module imports a check from Inductor, which takes seconds to load. This stands in.
 STAND_INS = {
     "from torch._inductor.runtime.runtime_utils import assert_tensor_metadata": """

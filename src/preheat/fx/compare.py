@@ -16,7 +16,7 @@ from preheat.fx.values import SYMBOLIC, tensors_in
 def alike(new: Any, old: Any) -> bool:
     """Returns whether two values agree in structure, numbers, shapes, strides, dtypes and devices.
 
-    Storage may differ.
+    Subclasses must also agree in type and context, such as a DTensor's placements. Storage may differ.
     """
     if new is old:
         return True
@@ -48,14 +48,20 @@ def _tensors_alike(new: torch.Tensor, old: torch.Tensor) -> bool:
     # What torch.func.grad wrapped is of no use once that call has ended.
     if _functorch.is_dead_tensor_wrapper(old) or _kind(new) != _kind(old) or not alike(new.shape, old.shape):
         return False
-    if (inner := _inner(new)) is not None:
-        return alike(inner, _inner(old))
-    return new.layout != torch.strided or alike(new.stride(), old.stride())
+    if _functorch.is_functorch_wrapped_tensor(new):
+        return alike(_inner(new), _inner(old))
+    if new.layout == torch.strided and not alike(new.stride(), old.stride()):
+        return False
+    # The context comes last: it may compare sizes with ==, which adds no guard once they are known to be equal.
+    return not is_traceable_wrapper_subclass(new) or (
+        alike(_inner(new), _inner(old)) and alike(new.__tensor_flatten__(), old.__tensor_flatten__())
+    )
 
 
 def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
     batch_axis = _functorch.maybe_get_bdim(tensor)
-    return tensor.dtype, tensor.device, tensor.layout, tensor.is_conj(), tensor.is_neg(), batch_axis
+    wrapper = type(tensor) if is_traceable_wrapper_subclass(tensor) else _functorch.is_functorch_wrapped_tensor(tensor)
+    return wrapper, tensor.dtype, tensor.device, tensor.layout, tensor.is_conj(), tensor.is_neg(), batch_axis
 
 
 def _inner(tensor: torch.Tensor) -> list[Any] | None:

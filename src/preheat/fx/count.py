@@ -21,6 +21,7 @@ from preheat.fx.errors import GraphError, one_line
 from preheat.fx.fake_run import call, faking, is_gradient, is_input_check
 from preheat.fx.formulas import Count
 from preheat.fx.inplace import is_reshaper
+from preheat.fx.inputs import bound_inputs
 from preheat.fx.lowerings import fused_calls, is_lowering
 from preheat.fx.operator_counter import OperatorCounter, cost_of_call, hides_axes, is_composite, label
 from preheat.fx.operators import has_formula, operator_bytes, plain
@@ -64,7 +65,7 @@ def measure(
         mode, inputs = values.mode_of(module) or values.new_mode(), None
     else:
         mode = values.new_mode()
-        inputs = {node: _concrete(it, mode) for node, it in values.bound_inputs(module, example_inputs).items()}
+        inputs = {node: _concrete(it, mode) for node, it in bound_inputs(graph_module, example_inputs).items()}
     with faking(mode), contextlib.ExitStack() as stack:
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
@@ -201,7 +202,7 @@ class _Walk:
         if calls := calls_of(node, args, kwargs):
             with context_of(node):
                 costs = [self._subgraph(each, label(node.target)) for each in calls if not _is_zero(each.times)]
-            return dearest(costs) if kind == "cond" else total(costs)
+            return dearest(costs) if kind in ("cond", "switch") else total(costs)
         if kind == "with_effects":
             return cost_of_call(args[1], args[2:], kwargs, result)
         if kind == "out_dtype":

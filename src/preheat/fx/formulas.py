@@ -77,6 +77,7 @@ def _outer_product(a: Shape, b: Shape, *_: Any) -> Count:
 
 
 @_counts("linear mkldnn_linear _weight_int8pack_mm onednn::linear_dynamic_fp16 onednn::linear_relu_dynamic_fp16")
+@_counts("quantized::linear_dynamic_fp16_unpacked_weight")
 def _linear(x: Shape, weight: Shape, *_: Any) -> Count:
     return 2 * prod(x[:-1]) * prod(weight)
 

@@ -18,6 +18,9 @@ from preheat.fx.values import SYMBOLIC, tensors_in
 # Keyed by an operator's name without its overload, or by a Python function or a module's class.
 _registered: dict[Any, Formula] = {}
 
+# The built-in formulas hold for these. What a sparse operand costs is not in its shape.
+DENSE_LAYOUTS = (torch.strided, torch._mkldnn)
+
 # Outside these namespaces nothing is known of an operator, so it is taken to be heavy.
 _TORCH_NAMESPACES = re.compile(
     r"aten|prims?|inductor(_prims)?|mkl|mkldnn(_prepacked)?|onednn|_?quantized(_decomposed)?|profiler|rngprims"
@@ -30,7 +33,7 @@ _HEAVY = re.compile(
     r"|^p?inverse$"
 )
 # These only rearrange weights, or are the pointwise part of a heavy operator.
-_LIGHT = re.compile(r"reorder|prepack$|prepack_|unpack|flatten_weight|_thnn_\w+_cell|fft_(i?fftshift|r?fftfreq)")
+_LIGHT = re.compile(r"reorder|prepack$|prepack_|unpack(_|$)|flatten_weight|_thnn_\w+_cell|fft_(i?fftshift|r?fftfreq)")
 
 _NO_TRAFFIC = re.compile(r"(new_)?empty.*|sym_.*|_unsafe_view|_?assert.*|is_.*|size|stride|numel|dim|device|resize_.*")
 _WRITE_ONLY = re.compile(r".*_like|new_(zeros|ones|full)|zero_|fill_|uniform_|normal_|random_")
@@ -74,6 +77,10 @@ def register_flops(operator: Any) -> Callable[[F], F]:
     return register
 
 
+def has_users_formula(target: Any) -> bool:
+    return (name_of(target) or target) in _registered
+
+
 def has_formula(target: Any) -> bool:
     key = name_of(target) or target
     return key in _registered or key in FORMULAS
@@ -92,7 +99,7 @@ def operator_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     positional, keywords = _by_position(name, operator, args, kwargs or {})
     if key in _registered:
         return _by_users_formula(key, _shapes(positional), {word: _shapes(it) for word, it in keywords.items()})
-    if any(each.is_nested or each.layout not in (torch.strided, torch._mkldnn) for each in tensors_in(positional)):
+    if any(each.is_nested or each.layout not in DENSE_LAYOUTS for each in tensors_in(positional)):
         return None
     try:
         return plain(FORMULAS[key](*_shapes(positional)))

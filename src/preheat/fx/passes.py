@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -128,6 +127,6 @@ def _lift_new_tensors(module: GraphModule) -> None:
     added = {name: inductor.constant_source(f"added_by_a_pass_{index}") for index, (name, _) in enumerate(held)}
     module._param_name_to_source = added | sources
     tensors = [tensor for name, tensor in held if name not in sources]
-    if tensors and (trace := torch._guards.TracingContext.try_get()) and trace.traced_code:
+    if tensors:
         # A graph loaded from the store holds its lifted inputs weakly, and nothing but this module has these.
-        weakref.finalize(trace.traced_code[0], tensors.clear)
+        inductor.keep_with_variant(tensors)

@@ -25,6 +25,8 @@ _SWITCHES = frozenset(
         *("_sdpa_kernel", "_backend_from_string", "_set_deterministic_algorithms"),
     }
 )
+# These change no shape, stride or dtype, so they are not played. The first would be seen by every thread.
+_INERT = ("_set_deterministic_algorithms", "autocast_increment_nesting", "autocast_decrement_nesting")
 _DEVICES = ("cpu", "cuda")
 
 
@@ -58,12 +60,17 @@ class ModeSwitches(contextlib.ExitStack):
     def _play_next(self) -> None:
         node = self._ahead.popleft()
         args, kwargs = map_arg((node.args, node.kwargs), self._value)
-        self._results[node] = node.target(*args, **kwargs)
+        self._results[node] = None if node.target.__name__ in _INERT else node.target(*args, **kwargs)
 
     def _plan_return(self) -> None:
-        # A graph that ends at a break may leave these switched.
+        # A program may call these setters directly, and never switch back. Dynamo closes all other modes in the graph.
+        functorch = torch._C._functorch
         self.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
-        for device in _DEVICES:
+        self.callback(torch._C._set_fwd_grad_enabled, torch._C._is_fwd_grad_enabled())
+        self.callback(functorch.set_inplace_requires_grad_allowed, functorch.get_inplace_requires_grad_allowed())
+        self.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        setters = (node for node in self._ahead if node.target.__name__.startswith("set_autocast_"))
+        for device in {*_DEVICES, *(each for node in setters for each in node.args if isinstance(each, str))}:
             self.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             self.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         self.callback(self._play_rest)

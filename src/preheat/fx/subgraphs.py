@@ -64,6 +64,11 @@ def _by_convention(kind: str | None, args: Sequence[Any]) -> list[SubgraphCall] 
     match kind:
         case "cond":
             return [SubgraphCall(branch, args[3]) for branch in args[1:3]]
+        case "switch":
+            return [SubgraphCall(branch, args[2]) for branch in args[1]]
+        case "flex_gemm":
+            # The body holds the product as well as its epilogue.
+            return [SubgraphCall(args[1], args[2])]
         case "while_loop" | "while_loop_stack_output":
             # A carried int changes with each trip, so its placeholder has a symbol of its own.
             return [SubgraphCall(part, [*_carried(part, args[2]), *args[3]], None) for part in args[:2]]

@@ -14,10 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from preheat.fx import compare, lowerings, metadata, subgraphs, unbacked, values
+from preheat.fx import compare, lowerings, subgraphs, unbacked, values
 from preheat.fx.errors import GraphError, one_line
 from preheat.fx.fake_run import faking, rerun
 from preheat.fx.inplace import is_reshaper, latest
+from preheat.fx.inputs import bound_inputs
 from preheat.fx.regions import ModeSwitches, differentiates, is_switch
 from preheat.fx.snapshot import Snapshot, held_by
 from preheat.fx.values import MISSING
@@ -35,8 +36,8 @@ class FakeTensorUpdater:
         self._tree = _GraphTree()
         self._root = self._tree.state_of(module, values.mode_of(module) or values.new_mode())
         if example_inputs is not None:
-            for node, value in values.bound_inputs(module, example_inputs).items():
-                metadata.record(node, values.faked(value, self._root.mode), self._root.key)
+            for node, value in bound_inputs(graph_module, example_inputs).items():
+                values.record(node, values.faked(value, self._root.mode), self._root.key)
 
     def update(self, *, full: bool = False) -> int:
         """Returns the number of nodes whose metadata it changed, subgraphs included. ``full`` runs every node.
@@ -79,7 +80,7 @@ class _GraphState:
 
     def __init__(self, module: GraphModule, mode: FakeTensorMode, key: str, tree: _GraphTree, is_new: bool) -> None:
         self.module, self.mode, self.tree = module, mode, tree
-        self.key = metadata.key_of(module) or key
+        self.key = values.key_of(module) or key
         self.seen: dict[Node, Snapshot] = {}
         # Kept between updates, so that an error loses nothing.
         self.stale: set[Node] = set(module.graph.nodes) if is_new else set()
@@ -201,9 +202,9 @@ class _GraphState:
             borrowed = {each for source in node._input_nodes for each in self.seen[source].storages}
             is_same = compare.interchangeable(new, old, borrowed, seen.owned)
         value = old if is_same else new
-        is_written = value is not values.recorded(node) and metadata.belongs(node, value)
+        is_written = value is not values.recorded(node) and values.belongs(node, value)
         if is_written:
-            metadata.record(node, value, self.key)
+            values.record(node, value, self.key)
         fresh = self._remember(node, value)
         fresh.subgraphs = {graph: self.tree.states[graph].revision for graph in fresh.subgraphs}
         self.stale.discard(node)
@@ -270,6 +271,6 @@ class _GraphState:
         differing = self.differing(operands)
         with faking(self.mode):
             for node, value in differing.items():
-                metadata.record(node, metadata.unshared(value), self.key)
+                values.record(node, values.unshared(value), self.key)
                 self.tree.rebound.add(self)
         return len(differing)

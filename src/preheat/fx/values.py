@@ -1,10 +1,9 @@
-"""The fake values of a graph's nodes: where they are kept, and how to get at them."""
+"""The fake values of a graph's nodes: where they are kept, and how to read and write them."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -108,19 +107,34 @@ def faked(value: Any, mode: FakeTensorMode) -> Any:
     )
 
 
-def bound_inputs(module: GraphModule, inputs: Sequence[Any]) -> dict[Node, Any]:
-    """Pairs example inputs with the graph's placeholders."""
-    if not isinstance(inputs, list | tuple):
-        raise GraphError(f"example_inputs must be a list or a tuple, not {type(inputs).__name__}")
-    placeholders = module.graph.find_nodes(op="placeholder")
-    # An exported module takes nested inputs, and its graph their leaves.
-    rest = leaves(inputs) if hasattr(module.graph._codegen, "pytree_info") else list(inputs)
-    bound: dict[Node, Any] = {}
-    for node in placeholders:
-        if node.target.startswith("*"):
-            bound[node], rest = ({}, rest) if node.target.startswith("**") else (tuple(rest), [])
-        elif rest or node.args:
-            bound[node] = rest.pop(0) if rest else node.args[0]
-    if rest or len(bound) < len(placeholders):
-        raise GraphError(f"the graph takes {len(placeholders)} inputs, and {len(inputs)} were given")
-    return bound
+def key_of(module: GraphModule) -> str | None:
+    return next((key for node in module.graph.nodes for key in KEYS if key in node.meta), None)
+
+
+def belongs(node: Node, value: Any) -> bool:
+    """Returns whether a tracer would record this value. It does not for an output, a subgraph or an empty result."""
+    if any(each is MISSING for each in leaves(value)):
+        return False
+    if node.op == "get_attr":
+        return isinstance(value, torch.Tensor)
+    return any(key in node.meta for key in KEYS) or (node.op != "output" and value is not None)
+
+
+def record(node: Node, value: Any, default_key: str) -> None:
+    if node.op == "placeholder":
+        # Dynamo gives a subgraph's input the very dict of the node that feeds it.
+        node.meta = dict(node.meta)
+    for key in [key for key in KEYS if key in node.meta] or [default_key]:
+        node.meta[key] = value
+    if node.meta.pop("tensor_meta", None) is not None and isinstance(value, torch.Tensor):
+        from torch.fx.passes.shape_prop import _extract_tensor_metadata  # Loaded by whoever wrote the last one.
+
+        node.meta["tensor_meta"] = _extract_tensor_metadata(value, include_contiguity=value.layout == torch.strided)
+
+
+def unshared(value: Any) -> Any:
+    """Returns a tensor like this one on new storage, in the fake mode that is in force."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or hasattr(value, "__tensor_flatten__"):
+        return value
+    like = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    return like.requires_grad_(value.requires_grad)

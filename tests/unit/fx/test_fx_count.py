@@ -3,7 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.graphs import PRODUCT, SUBGRAPHS, aten_graph, dynamo_graph, flex_training_graph, lowered, smooth
+from support.graphs import (
+    PRODUCT,
+    SUBGRAPHS,
+    aten_graph,
+    dynamo_graph,
+    find,
+    flex_training_graph,
+    lowered,
+    smooth,
+    value,
+)
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops import while_loop
@@ -285,6 +295,8 @@ def test_users_formula_counts_a_module(formulas):
         ("aten::_flash_attention_forward", [[64, 12, 64]] * 3 + [[3], [3]], None),
         ("mkl::_mkl_linear", [[3, 4], [999, 1], [5, 4], None, 3], 120),
         ("mkldnn::_linear_pointwise", [[3, 4], [3, 5], [5, 4], [5], "add"], 120),
+        ("quantized::linear_dynamic_fp16_unpacked_weight", [[3, 4], [5, 4], [5]], 120),
+        ("quantized::linear_unpack_fp16", [[8]], 0),
         ("aten::mm", [[], []], None),
         (aten.mm, [torch.eye(3).to_sparse(), rand(3, 3)], None),
         ("aten::_fft_r2c", [[8]], None),
@@ -306,6 +318,54 @@ def test_counting_leaves_metadata_and_modes_alone():
     assert fx.count_flops(graph) == 72
     assert before == [getattr(node.meta.get("example_value"), "shape", None) for node in graph.graph.nodes]
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_modes_that_a_graph_never_switches_back_are_left_alone():
+    def modes():
+        torch.autocast_increment_nesting()
+        autocast = (
+            torch.autocast_decrement_nesting(),
+            torch.is_autocast_cache_enabled(),
+            torch.get_autocast_dtype("xpu"),
+        )
+        gradients = torch._C._is_fwd_grad_enabled(), torch._C._functorch.get_inplace_requires_grad_allowed()
+        return torch.are_deterministic_algorithms_enabled(), *autocast, *gradients
+
+    graph, before = aten_graph(torch.mm, rand(3, 4), rand(4, 5)), modes()
+    updater = fx.FakeTensorUpdater(graph)
+    with graph.graph.inserting_before(find(graph, aten.mm.default)[0]):
+        for setter, *args in (
+            (torch._C._set_deterministic_algorithms, True),
+            (torch.autocast_increment_nesting,),
+            (torch.set_autocast_cache_enabled, False),
+            (torch.set_autocast_dtype, "xpu", torch.bfloat16),
+            (torch._C._set_fwd_grad_enabled, False),
+            (torch._C._functorch.set_inplace_requires_grad_allowed, True),
+        ):
+            graph.graph.call_function(setter, tuple(args))
+    assert fx.count_flops(graph) == 120 and modes() == before
+    updater.update()
+    assert modes() == before
+
+
+@pytest.mark.parametrize("form", [lambda program: program, lambda program: program.module()], ids=["program", "module"])
+def test_exported_inputs_are_bound_by_name_and_weights_need_not_be_given(form):
+    class Model(nn.Linear):
+        def forward(self, pair, *, last):
+            return super().forward(pair["left"] @ pair["right"]) @ last
+
+    pair, last = {"right": rand(6, 4), "left": rand(30, 6)}, rand(5, 2)
+    traced = {"left": rand(3, 6), "right": rand(6, 4)}
+    graph = form(torch.export.export(Model(4, 5), (traced,), {"last": last}))
+    for inputs in ([pair, last], [pair, {"last": last}], [pair["left"], pair["right"], last]):
+        assert fx.count_flops(graph, inputs) == 2 * 30 * (6 * 4 + 4 * 5 + 5 * 2)
+    with pytest.raises(fx.GraphError, match="the same containers, with the same keys"):
+        fx.count_flops(graph, [{"left": rand(3, 6), "other": rand(6, 4)}, last])
+    for inputs in ([pair, last, last], [last] * 4):
+        with pytest.raises(fx.GraphError, match="takes 3 inputs, and 4 were given"):
+            fx.count_flops(graph, inputs)
+    fx.FakeTensorUpdater(graph, [pair, last]).update()
+    assert value(graph.graph.output_node().args[0][0]).shape == (30, 2)
 
 
 def test_bad_input_gets_a_clear_error():

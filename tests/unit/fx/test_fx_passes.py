@@ -67,7 +67,7 @@ def test_pass_may_edit_around_subgraphs_and_sizes_that_depend_on_data():
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), w) for each in (got, expected)))
 
 
-def test_added_constant_outlives_the_module_that_it_was_added_to():
+def test_added_constant_lives_as_long_as_its_variant():
     added = []
 
     def add_to_a_copy(graph):
@@ -80,9 +80,13 @@ def test_added_constant_outlives_the_module_that_it_was_added_to():
         fx.run_passes(graph, [add_to_a_copy], inputs)
         return graph
 
-    torch.compile(lambda x: x.sin(), backend=backend)(rand(3))
+    fast = torch.compile(lambda x: x.sin(), backend=backend)
+    fast(rand(3))
     gc.collect()
     assert added[0]() is not None
+    torch._dynamo.reset()
+    gc.collect()
+    assert added[0]() is None
 
 
 def test_pass_may_add_a_layer_that_trains():

@@ -12,7 +12,7 @@ from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._higher_order_ops import while_loop
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -167,6 +167,45 @@ def test_change_of_dtype_or_device_alone_is_followed():
         cast.update_kwarg(name, setting)
         assert updater.update() == 2
         assert getattr(value(last), name) == getattr(last.meta["tensor_meta"], name, setting) == setting
+
+
+class Labelled(torch.Tensor):
+    """A subclass with a context, which is where a DTensor has its placements."""
+
+    def __new__(cls, inner, label):
+        self = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        self.inner, self.label = inner, label
+        return self
+
+    def __tensor_flatten__(self):
+        return ["inner"], self.label
+
+    @classmethod
+    def __tensor_unflatten__(cls, inners, label, *_):
+        return cls(inners["inner"], label)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        return cls(function(args[0].inner, *args[1:], **kwargs or {}), args[0].label)
+
+
+class OtherLabelled(Labelled):
+    pass
+
+
+def test_change_of_a_subclass_s_type_or_context_alone_is_followed():
+    def wrap(x, kind, label):
+        return kind(x, label) if kind else x
+
+    graph = aten_graph(lambda x: x.sin().cos(), rand(3))
+    updater = fx.FakeTensorUpdater(graph)
+    wrapping = insert(find(graph, aten.sin.default)[0], wrap, None, None)
+    for kind, label in ((Labelled, "partial"), (Labelled, "whole"), (OtherLabelled, "whole"), (None, None)):
+        wrapping.args = (wrapping.args[0], kind, label)
+        assert updater.update() == 2
+        result = value(find(graph, aten.cos.default)[0])
+        assert (type(result), getattr(result, "label", None)) == (kind or FakeTensor, label)
+        assert updater.update(full=True) == 0
 
 
 def test_update_after_an_error_loses_nothing():
