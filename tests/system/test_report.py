@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from preheat import cli
+
 PRODUCT = 2 * 8 * 16 * 16
 
 FOUR_PRODUCTS = """
@@ -32,13 +34,13 @@ def saved(project, name="report.json"):
 def counts(report):
     """All that does not depend on the clock."""
     graphs = [
-        (it["id"], it["calls"], it["backward_calls"], it["operators"], it["flops"], it["bytes"])
+        (it["id"], it["calls"], it["backward_calls"], it["operators"], it["flops"], it["bytes"], it["inputs"])
         for it in report["graphs"]
     ]
     eager = [
         (it["source"], it["kind"], it["reason"], it["hint"], it["calls"], it["flops"]) for it in report["uncaptured"]
     ]
-    return sorted(graphs), sorted(eager, key=str)
+    return sorted(graphs, key=str), sorted(eager, key=str)
 
 
 def by_source(report):
@@ -98,7 +100,7 @@ def test_warm_start_knows_sizes_backwards_and_breaks_after_lines_have_moved(proj
     # The first product needs the gradient of w alone.
     assert cold["in_graphs"]["flops"] == (2 + 3) * 4 * PRODUCT
     assert cold["in_graphs"]["operators"] == warm["in_graphs"]["operators"]
-    assert sorted(row[1:] for row in counts(cold)[0]) == sorted(row[1:] for row in counts(warm)[0])
+    assert sorted(str(row[1:]) for row in counts(cold)[0]) == sorted(str(row[1:]) for row in counts(warm)[0])
     assert counts(cold)[1] == counts(warm)[1]
     rows = by_source(warm)
     item, loop = rows["scale = x.sum().item() and 1"], rows["x = x.cos()"]
@@ -240,6 +242,122 @@ def test_misses_limits_and_unknown_operators_are_named(project):
     assert report["uncounted"] == ["aten::fft_fft"]
 
 
+def test_line_gets_neither_the_break_of_a_namesake_nor_the_miss_of_another_frame(project):
+    project.write("""
+        class Looping(nn.Module):
+            def forward(self, x):
+                for _ in range(2):
+                    x = x.cos()
+                    torch._dynamo.graph_break()
+                return x
+
+        class Plain(nn.Module):
+            def forward(self, x):
+                return x.tan()
+
+        def deep(x, depth):
+            return deep(x, depth - 1) if depth else x.sin()
+
+        x, plain, layer = data(4), torch.compile(Plain(), backend="eager"), nn.Softplus()
+        torch._dynamo.eval_frame.skip_code(Plain.forward.__code__)
+        with preheat.report.measure() as report:
+            torch.compile(Looping(), backend="eager")(x)
+            preheat.compile(lambda x: deep(x, 9), on_miss="eager")(x)
+            preheat.compile(layer, on_miss="eager")(x)
+            plain(x)
+        report.save("report.json")
+    """).run()
+    rows = by_source(saved(project))
+    assert rows["x = x.cos()"]["cause"]["source"] == "torch._dynamo.graph_break()"
+    assert rows["return x.tan()"]["reason"] == "Left to eager without a graph break"
+    missed = {name for row in rows.values() if row["kind"] == "miss" for name in row["calls"]}
+    assert missed == {"aten::sin", "aten::softplus"}
+
+
+def test_report_quotes_no_environment_value_and_counts_no_sparse_product_as_dense(project):
+    project.write("""
+        def model(x):
+            torch._dynamo.graph_break(msg=os.environ["TOKEN"])
+            return x
+
+        def looping(x):
+            for _ in range(2):
+                x = model(x.cos())
+            return x
+
+        x, eye = data(8, 16), torch.eye(8)
+        with preheat.report.measure() as report:
+            torch.compile(looping, backend="eager")(x)
+            eye @ x, eye.to_sparse() @ x, torch.mm(eye.to_sparse_csr(), x)
+        report.save("report.json")
+    """).run(TOKEN="open-sesame-1234")
+    report = saved(project)
+    assert "sesame" not in json.dumps(report) and "$TOKEN" in by_source(report)["x = model(x.cos())"]["detail"]
+    assert report["total"]["flops"] == PRODUCT // 2
+    assert report["uncounted"] == ["aten::matmul (sparse)", "aten::mm (sparse)"]
+
+
+def test_sizes_are_those_of_the_block_and_tell_variants_apart(project):
+    project.write("""
+        w = nn.Parameter(data(16, 16), requires_grad=False)
+        fast = torch.compile(lambda x: x @ w)
+        for _ in range(5):
+            fast(data(8, 16))
+        with preheat.report.measure() as report:
+            fast(data(8, 16))
+            with preheat.report.measure() as inner:
+                fast(data(24, 16))
+            fast(data(12, 16))
+        report.save("report.json")
+        assert not inner.histograms
+    """).run()
+    report = saved(project)
+    assert list(report["histograms"].values()) == [{"x.size(0)": [[8, 1], [12, 1], [24, 1]]}]
+    assert {graph["calls"]: graph["inputs"] for graph in report["graphs"]} == {
+        1: [{"dtype": "float32", "least": [8, 16], "most": [8, 16]}],
+        2: [{"dtype": "float32", "least": [12, 16], "most": [24, 16]}],
+    }
+
+
+def test_outer_report_outlives_an_inner_one_that_meets_a_profiler_or_cannot_start(project):
+    project.write("""
+        import time
+        from unittest import mock
+        from preheat.report import measurement
+        x, profile, refused = data(4), torch.profiler.profile(), []
+
+        def try_inner():
+            try:
+                with preheat.report.measure():
+                    pass
+            except Exception as error:
+                refused.append(type(error).__name__)
+            time.sleep(0.01)
+
+        with preheat.report.measure() as report:
+            x.sin()
+            with torch.profiler.profile():
+                try_inner()
+            time.sleep(0.01)
+            x.cos()
+            with preheat.report.measure():
+                profile.start()
+            x.neg()
+            profile.stop()
+            time.sleep(0.01)
+            x.tan()
+            with mock.patch.object(measurement.Meter, "wrap_new_graphs", side_effect=[KeyError, None]):
+                try_inner()
+            x.exp()
+        report.save("report.json")
+        assert refused == ["ReportError", "KeyError"] and [event.name for event in profile.events()] == ["aten::neg"]
+        assert sys.gettrace() is None and not torch.autograd._profiler_enabled()
+    """).run()
+    report = saved(project)
+    assert by_source(report).keys() == {"x.sin()", "x.cos()", "x.tan()", "x.exp()"}
+    assert report["notes"] == ["What ran under the program's own torch.profiler was not measured."]
+
+
 def test_checkpoints_functions_and_library_loops_are_counted_once(project):
     project.write("""
         from torch.utils.checkpoint import checkpoint
@@ -301,7 +419,7 @@ def test_long_program_is_added_up_in_batches(project):
     assert by_source(report)["y = y @ w"]["flops"] == 300 * PRODUCT and not report["notes"]
 
 
-def test_call_with_no_safe_pause_stops_the_profiler_and_says_so(project):
+def test_call_with_no_safe_pause_stops_the_profiler_and_says_so_and_passes_no_gate(project, capsys):
     project.write("""
         from preheat.report import measurement
         measurement.BATCH_NANOSECONDS, measurement.MAX_OVERDUE_STEPS = 0, 100
@@ -320,6 +438,8 @@ def test_call_with_no_safe_pause_stops_the_profiler_and_says_so(project):
     """).run()
     report = saved(project)
     assert 0 < by_source(report)["x = x + 1"]["operators"] < 100 and "to bound memory" in report["notes"][0]
+    assert cli.main(["report", "--fail-under", "0.01", "--combine", str(project.folder / "report.json")]) == 1
+    assert "part of the run was not measured" in capsys.readouterr().err
 
 
 def test_report_lives_with_profilers_threads_forks_errors_and_other_reports(project):

@@ -43,6 +43,9 @@ def _passes(report: Report, gate: Gate) -> bool:
     if share < gate.share:
         captured = f"{percent(share)} of the {_MEASURES[measure]}"
         print(f"preheat: graphs captured {captured}, and --fail-under asks for {gate.share * 100:g}%", file=sys.stderr)
+    elif gate.share and report.is_partial:
+        print("preheat: part of the run was not measured, so --fail-under cannot tell the share", file=sys.stderr)
+        return False
     return bool(share >= gate.share)
 
 
@@ -54,7 +57,7 @@ def _check_outputs(args: argparse.Namespace, outputs: list[Path]) -> None:
             raise SettingsError(
                 f"cannot write {path}: {'it is a folder' if path.is_dir() else 'no folder to write in'}"
             )
-        if path.suffix == ".py":
+        if path.suffix.lower() == ".py":
             raise SettingsError(f"will not write a report to {path}: put the name of the output before the script")
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise SettingsError("-o, --json and --csv each need a file of their own")
@@ -63,7 +66,8 @@ def _check_outputs(args: argparse.Namespace, outputs: list[Path]) -> None:
 def _write(report: Report, args: argparse.Namespace) -> None:
     from preheat.report.result import write
 
-    page = {".json": report.to_json, ".csv": report.to_csv}.get(args.output and args.output.suffix, report.to_html)
+    suffix = args.output.suffix.lower() if args.output else ""
+    page = {".json": report.to_json, ".csv": report.to_csv}.get(suffix, report.to_html)
     for path, form in ((args.json, report.to_json), (args.csv, report.to_csv), (args.output, page)):
         if path is not None:
             write(path, form())

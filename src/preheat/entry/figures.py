@@ -39,6 +39,8 @@ class Break(Struct, frozen=True, omit_defaults=True):
     skips: bool = False
     # From the first line of the traced code. Stored bytecode keeps this distance, whatever has been edited since.
     offset: int = 0
+    # Tells one class's method from another's of the same name. Entries of the first release have none.
+    qualname: str = ""
 
 
 def line_checksum(file: str, line: int) -> int:

@@ -277,13 +277,13 @@ def agree_on(profile: Profile | None) -> None:
 
 
 def histograms() -> dict[str, dict[str, list[tuple[float, int]]]]:
-    """Returns, for each frame and each size that varied in this process, its values and the calls that had each."""
+    """Returns, for each frame and each of its sizes in this process, its values and the calls that had each."""
     from preheat.profile.names import axis_name
 
     rows: dict[str, histogram.Histogram] = {}
     for identity, frame in LiveProfile.get().recorded().frames.items():
         rows[identity.name] = histogram.added([rows.get(identity.name, {}), frame.rows])
     return {
-        name: {axis_name(axis): sorted(it.items()) for axis, it in histogram.marginals(each).items() if len(it) > 1}
+        name: {axis_name(axis): sorted(it.items()) for axis, it in histogram.marginals(each).items()}
         for name, each in rows.items()
     }

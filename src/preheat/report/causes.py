@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import linecache
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -45,17 +45,19 @@ def _earlier_breaks() -> dict[tuple[str, int], str]:
 
 
 class Causes:
-    def __init__(self, breaks: Iterable[Break], missed_frames: Collection[str]) -> None:
+    def __init__(self, breaks: Iterable[Break], has_unseen_misses: bool) -> None:
+        """``has_unseen_misses`` says that a frame whose lines are not followed, such as one of torch's, has missed."""
         self._breaks: dict[tuple[str, str], list[Break]] = collections.defaultdict(list)
         for found in dict.fromkeys(breaks):
             self._breaks[found.module, found.function].append(found)
-        self._missed = missed_frames
+        self._has_unseen_misses = has_unseen_misses
         self._earlier = _earlier_breaks()
         self._lines: dict[tuple[Break, str], int] = {}
 
     def _placed(self, place: Place) -> list[tuple[Break, int]]:
         """Returns the breaks in a place's function, the latest first, each with its line."""
         noted = self._breaks.get((place.module, _function(place).rpartition(".")[2]), [])
+        noted = [found for found in noted if found.qualname in ("", _function(place))]
         for found in noted:
             if (found, place.file) not in self._lines:
                 self._lines[found, place.file] = _located(found, place.file)
@@ -90,9 +92,9 @@ class Causes:
             return {"kind": Kind.DISABLED, "reason": reason, "hint": "Remove that, or move work out of the function."}
         if not site.compiled:
             return {"kind": Kind.OUTSIDE, "reason": "Not under torch.compile"}
+        if site.missed:
+            return self._miss()
         for place in reversed(site.chain):
-            if any(name.removesuffix(" (resumed)").endswith(f".{_function(place)}") for name in self._missed):
-                return self._miss()
             if at := self._break_at(place):
                 found, cause = at[0], place._replace(line=at[1])
                 is_shown = cause != site.own and not (
@@ -105,7 +107,7 @@ class Causes:
                     "hint": found.hint,
                     "cause": _line_of(cause) if is_shown else None,
                 }
-        if self._missed:
+        if self._has_unseen_misses:
             return self._miss()
         return {
             "kind": Kind.SKIPPED,

@@ -8,6 +8,8 @@ from preheat.report import rows
 from preheat.report.rows import Eager, Graph, Kind, Rank, Served, Shares, Work
 
 MAX_TIMELINE = 2000
+# Each note on work that was dropped begins with this. Saved reports are known by it too.
+DROPPED = "Part of "
 
 # By frame, then by a label such as "x.size(0)": each value with its number of calls.
 Histograms = dict[str, dict[str, list[tuple[int | float, int]]]]
@@ -48,6 +50,11 @@ class ReportData(Struct, kw_only=True):
     @property
     def captured(self) -> Shares:
         return self.in_graphs.of(self.total)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether work was dropped. That is mostly eager work, so the captured shares may be too high."""
+        return any(note.startswith(DROPPED) for note in self.notes)
 
     @property
     def graph_calls(self) -> int:

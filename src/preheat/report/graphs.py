@@ -21,16 +21,18 @@ from preheat.entry.figures import Break, Figures
 from preheat.entry.records import Entry
 from preheat.errors import StoreError
 from preheat.host import stores
-from preheat.replay import frames
 from preheat.replay.identity.fingerprint import name_of
 from preheat.replay.report_hooks import ReportHooks
 from preheat.report import profiler
-from preheat.report.lines import unwatched
-from preheat.report.rows import Work
+from preheat.report.lines import frame_name, unwatched
+from preheat.report.rows import Input, Work, added_inputs
 from preheat.store.objects import open_record
 from preheat.wording import short_path
 
 T = TypeVar("T")
+
+# The sizes of these are read at each call.
+_MAX_INPUTS = 8
 
 
 @dataclass
@@ -47,6 +49,26 @@ class Totals:
     bytes: int = 0
     forward: Work = Work()  # noqa: RUF009  (It is frozen.)
     backward: Work = Work()  # noqa: RUF009
+    inputs: tuple[Input, ...] = ()
+    # Where those are among the graph's inputs, and their shapes at the last call.
+    _positions: list[int] | None = None
+    _shapes: list[tuple[int, ...]] | None = None
+
+    def note_sizes(self, inputs: Sequence[Any]) -> None:
+        with torch._C.DisableTorchFunction():
+            if self._positions is None:
+                self._positions = [index for index, each in enumerate(inputs) if _is_data(each)][:_MAX_INPUTS]
+            tensors = [inputs[index] for index in self._positions]
+            if (shapes := [tuple(each.shape) for each in tensors]) != self._shapes:
+                dtypes = (str(each.dtype).removeprefix("torch.") for each in tensors)
+                self.inputs, self._shapes = added_inputs(self.inputs, tuple(map(Input, dtypes, shapes, shapes))), shapes
+
+
+def _is_data(value: Any) -> bool:
+    """Returns whether a value is a tensor whose shape is worth showing."""
+    if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter) or value.is_nested:
+        return False
+    return bool(value.shape) and all(type(size) is int for size in value.shape)
 
 
 @dataclass(slots=True)
@@ -88,8 +110,7 @@ def _name(frame: Any) -> str:
             # Dynamo starts one of torch's own modules from a wrapper.
             model = frame.f_locals["fn"]
             return name_of(model if hasattr(model, "__qualname__") else type(model))
-        return frames.identify(frame).name
-    return str(frame.f_code.co_qualname)
+    return frame_name(frame)
 
 
 class EntryFigures:
@@ -188,6 +209,7 @@ class Meter:
             sys.settrace(None)
         try:
             graph, name = self._graph(source, caller), f"{profiler.GRAPH}{next(self._serial)}"
+            graph.note_sizes(inputs)
             call = self.calls[name] = MarkedCall(graph, *_amounts(graph.figures, inputs))
             first = profiler.next_node_number()
             with profiler.mark(name):

@@ -13,7 +13,7 @@ import os
 import sys
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -60,6 +60,8 @@ class Site(NamedTuple):
     disabled: str = ""
     # A library is being imported, which is no work of the program's.
     importing: bool = False
+    # This frame or a caller had no entry, and was left to eager.
+    missed: bool = False
 
 
 def _main_package() -> str:
@@ -103,6 +105,14 @@ def _disabled_name(function: Any) -> str:
     return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
+def frame_name(frame: Any) -> str:
+    """Returns the name that a running frame has in preheat's events."""
+    try:
+        return frames.identify(frame).name
+    except LookupError:
+        return str(frame.f_code.co_qualname)
+
+
 def unwatched(function: Any) -> Any:
     """Keeps Dynamo and preheat away from a function of ours that runs in a compiled region, and from what it calls."""
     evaluator.never_compile(function.__code__, below=True)
@@ -121,17 +131,20 @@ class Follower:
     """Notes the time of each step to another site.
 
     ``when_due`` is called once the clock has passed ``due``. It gets the running frame if no operator can be under way
-    there, which makes it safe to restart the profiler, and else None.
+    there, which makes it safe to restart the profiler, and else None. ``missed`` holds the names of the frames that
+    were left to eager so far.
     """
 
-    def __init__(self, when_due: Callable[[FrameType | None], None]) -> None:
+    def __init__(self, when_due: Callable[[FrameType | None], None], missed: Collection[str]) -> None:
         self.due = 0
+        self._missed = missed
+        self.seen_missing: set[str] = set()
         self._hooks = ReportHooks.get()
         self.sites = [Site()]
         self._when_due = when_due
         self._numbers = {Site(): 0}
         self._origins: dict[str, Origin] = {}
-        self._lines: dict[tuple[int, str, str, bool], dict[int, int]] = {}
+        self._lines: dict[tuple[int, str, str, bool, bool], dict[int, int]] = {}
         self._current = 0
         self._times = array.array("q", [0])
         self._visits = array.array("q", [0])
@@ -219,7 +232,7 @@ class Follower:
         if frame.f_code is self._hooks.call_wrapper or (
             origin is Origin.WRAPPERS and name == call_stack.COMPILE_WRAPPER
         ):
-            return self._until_return(frame, site._replace(compiled=True, disabled=""))
+            return self._until_return(frame, site._replace(compiled=True, disabled="", missed=False))
         if (
             origin is Origin.WRAPPERS
             and name == call_stack.DISABLE_WRAPPER
@@ -241,12 +254,19 @@ class Follower:
         self._step(self._number(site))
         return on_event
 
+    def _has_missed(self, frame: FrameType) -> bool:
+        if self._missed and (name := frame_name(frame)) in self._missed:
+            self.seen_missing.add(name)
+            return True
+        return False
+
     def _by_line(self, frame: FrameType, is_own: bool) -> Any:
         outer, code, began = self._current, frame.f_code, time.time_ns()
         # Outside torch.compile the callers do not matter, which keeps the number of sites small.
         around = outer if self.sites[outer].compiled or self.sites[outer].disabled else 0
         is_stored = self.sites[outer].compiled and is_replayed(code)
-        lines = self._lines.setdefault((around, code.co_filename, code.co_qualname, is_stored), {})
+        missed = self.sites[outer].compiled and not is_stored and (self._has_missed(frame) or self.sites[outer].missed)
+        lines = self._lines.setdefault((around, code.co_filename, code.co_qualname, is_stored, missed), {})
 
         def arrive(frame: FrameType) -> None:
             line = frame.f_lineno or code.co_firstlineno
@@ -255,7 +275,7 @@ class Follower:
                 place = Place(*names, line, line - code.co_firstlineno if is_stored else None)
                 site = self.sites[around]
                 chain = (*site.chain[1 - _DEEPEST_CHAIN :], place) if site.compiled else ()
-                lines[line] = self._number(site._replace(own=place if is_own else site.own, chain=chain))
+                lines[line] = self._number(site._replace(own=place if is_own else site.own, chain=chain, missed=missed))
             self._step(lines[line])
 
         @unwatched

@@ -21,7 +21,7 @@ from preheat.profile import live
 from preheat.replay.report_hooks import ReportHooks
 from preheat.report import gpu, profiler, result
 from preheat.report.causes import Causes
-from preheat.report.data import Histograms
+from preheat.report.data import DROPPED, Histograms
 from preheat.report.errors import ReportError
 from preheat.report.graphs import Meter
 from preheat.report.ledger import WorkLedger
@@ -36,6 +36,8 @@ _RETRY_NANOSECONDS = 1_000_000
 # After this many more lines and calls with no place where that is safe, the profiler stops until there is one.
 MAX_OVERDUE_STEPS = 300_000
 _THREAD_MARK = "preheat thread"
+_STOOD_ASIDE = "What ran under the program's own torch.profiler was not measured."
+INSIDE_A_PROFILER = "a report cannot begin inside torch.profiler: a thread can have only one profiler"
 
 
 class Reporting(SharedState):
@@ -70,7 +72,7 @@ class Measurement:
     def __init__(self, began: float | None = None) -> None:
         self.timeline = Timeline(time.time() if began is None else began)
         self.thread = threading.get_ident()
-        self._follower = Follower(self._when_due)
+        self._follower = Follower(self._when_due, self.timeline.missed_frames)
         self._meter = Meter()
         self._ledger = WorkLedger(self._meter, self._follower.site_at)
         self._captures = gpu.Captures(self._while_capturing)
@@ -81,7 +83,13 @@ class Measurement:
         self._is_profiling = self._is_yielding = self._has_marks = self._watches_dynamo = False
         self._is_on_gpu = self._is_forking = False
 
-    def start(self) -> None:
+    @property
+    def stands_aside(self) -> bool:
+        """Whether the program's own profiler has this thread."""
+        return self._is_yielding and not self._is_profiling
+
+    def start(self, aside: bool = False) -> None:
+        """Begins to measure, or with ``aside`` to wait until the program's own profiler stops."""
         reporting = Reporting.get()
         if reporting.has_inherited_events:
             raise ReportError("a report cannot begin in this child, whose parent was timing an operator on a GPU")
@@ -89,9 +97,16 @@ class Measurement:
             reporting.has_inherited_profiler = False
             profiler.stop()
             profiler.collect(True)
-        if profiler.is_running():
-            raise ReportError("a report cannot begin inside torch.profiler: a thread can have only one profiler")
+        if profiler.is_running() and not aside:
+            raise ReportError(INSIDE_A_PROFILER)
         reporting.active, reporting.has_profiled = self, True
+        try:
+            self._start(aside)
+        except BaseException:
+            self._end()
+            raise
+
+    def _start(self, aside: bool) -> None:
         self._histograms = live.histograms()
         self._patches.callback(events.subscribe(self.timeline.add_event))
         ReportHooks.get().listener = self
@@ -104,17 +119,24 @@ class Measurement:
         else:
             _watch_dynamo_once_imported()
         self._meter.wrap_new_graphs()
-        self._resume()
+        if aside:
+            self._is_yielding = True
+            self._notes.add(_STOOD_ASIDE)
+        else:
+            self._resume()
         self._follower.start()
 
     def stop(self) -> Report:
         if not self._follower.stop():
             self._notes.add("Another trace function, such as a debugger's, took over, so some lines are wrong.")
+        self._end()
+        return self._report()
+
+    def _end(self) -> None:
         self._suspend()
         self._meter.stop()
         self._patches.close()
         Reporting.get().active = None
-        return self._report()
 
     def abandon(self) -> None:
         """Ends the measuring in a forked child, whose copy of the measurements nobody will read."""
@@ -164,7 +186,7 @@ class Measurement:
         except Exception as error:
             # This runs between two lines of the user's program.
             logger.debug("a batch of events was lost", exc_info=True)
-            self._notes.add(f"Part of the run was not measured ({type(error).__name__}: {error}).")
+            self._notes.add(f"{DROPPED}the run was not measured ({type(error).__name__}: {error}).")
         self._has_marks, self._overdue_steps = False, 0
         self._meter.calls.clear()
         self._follower.forget_steps()
@@ -180,7 +202,7 @@ class Measurement:
                     self._resume()
         if self._overdue_steps > MAX_OVERDUE_STEPS:
             if self._is_profiling:
-                self._notes.add("Part of a very long call was not measured, to bound memory.")
+                self._notes.add(f"{DROPPED}a very long call was not measured, to bound memory.")
             self._suspend()
 
     def _make_way_for_other_profilers(self) -> None:
@@ -190,7 +212,7 @@ class Measurement:
             def call(*args: Any, **kwargs: Any) -> Any:
                 self._is_yielding, self._follower.due = yields, 0
                 if yields and threading.get_ident() == self.thread:
-                    self._notes.add("What ran under the program's own torch.profiler was not measured.")
+                    self._notes.add(_STOOD_ASIDE)
                     with self._not_following():
                         self._suspend()
                 return original(*args, **kwargs)
@@ -291,7 +313,7 @@ class Measurement:
         self._patches.enter_context(patches.ANNOUNCE_COMPILE.replaced(compiling))
 
     def _eager_rows(self) -> Iterator[Eager]:
-        causes = Causes(self._meter.stored.breaks(), self.timeline.missed_frames)
+        causes = Causes(self._meter.stored.breaks(), bool(self.timeline.missed_frames - self._follower.seen_missing))
         for number, spent in self._ledger.spent.items():
             site = self._follower.sites[number]
             if not site.importing:

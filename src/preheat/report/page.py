@@ -148,6 +148,7 @@ def render(report: ReportData) -> str:
         coverage=_coverage(report),
         fixes=[row for row in report.uncaptured if row.kind is not Kind.OUTSIDE],
         outside=[row for row in report.uncaptured if row.kind is Kind.OUTSIDE],
+        sizes=text.variant_sizes(report.graphs),
         lanes=_lanes(report),
         ticks=_ticks(max([0.01, *(each.start + each.seconds for each in report.timeline)])),
         misses=_misses(report),

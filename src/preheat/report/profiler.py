@@ -15,7 +15,7 @@ from torch._C import _autograd, _profiler
 from preheat.compat import dynamo_if_loaded
 from preheat.compat.call_stack import PLAIN_CALLERS, TORCH_FOLDER
 from preheat.fx import GraphError, operator_flops
-from preheat.fx.operators import has_formula
+from preheat.fx.operators import DENSE_LAYOUTS, has_formula, has_users_formula
 from preheat.replay.bytecode import is_replayed
 from preheat.report.lines import stack_of
 
@@ -97,6 +97,12 @@ def operators_in(event: Any) -> int:
     return sum(1 if is_operator(each.name) else operators_in(each) for each in event.children)
 
 
+def _has_sparse(argument: Any) -> bool:
+    if isinstance(argument, list):
+        return any(map(_has_sparse, argument))
+    return getattr(argument, "layout", torch.strided) not in DENSE_LAYOUTS
+
+
 class Batch:
     """The events between one start and stop."""
 
@@ -138,8 +144,9 @@ class Batch:
             return 0
         if not self._is_heavy(name):
             return self.flops_below(event)
+        is_sparse = _has_sparse(event.extra_fields.inputs) and not has_users_formula(name)
         try:
-            flops = operator_flops(name, self._arguments(event))
+            flops = None if is_sparse else operator_flops(name, self._arguments(event))
         except GraphError:
             flops = None
         if flops is not None:
@@ -147,7 +154,7 @@ class Batch:
         before = set(self.uncounted)
         if not (below := self.flops_below(event)):
             # Name this operator as uncounted, and not the operators that it calls.
-            self.uncounted = before | {name}
+            self.uncounted = before | {f"{name} (sparse)" if is_sparse else name}
         return below
 
     def flops_below(self, event: Any) -> int:

@@ -119,6 +119,12 @@ def added_histograms(parts: Iterable[Histograms]) -> Histograms:
     return found
 
 
+def varying(histograms: Histograms) -> Histograms:
+    """Returns the histograms that have more than one value."""
+    kept = {frame: {name: it for name, it in sizes.items() if len(it) > 1} for frame, sizes in histograms.items()}
+    return {frame: sizes for frame, sizes in kept.items() if sizes}
+
+
 def combine(reports: Iterable[Report]) -> Report:
     parts = list(reports)
     listed = ("graphs", "uncaptured", "ranks", "timeline", "uncounted", "notes")

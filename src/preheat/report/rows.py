@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import operator
 from collections.abc import Iterable
 from typing import Any, Protocol, Self, TypeVar
 
@@ -93,6 +94,26 @@ class Eager(Line, frozen=True, kw_only=True):
         return replace(self, operators=work.operators, seconds=work.seconds, flops=work.flops, calls=calls)
 
 
+class Input(Struct, frozen=True):
+    """One tensor that a graph takes, with the least and the greatest size that each axis had in its calls."""
+
+    dtype: str
+    least: tuple[int, ...]
+    most: tuple[int, ...]
+
+    def __add__(self, other: Input) -> Input:
+        return Input(self.dtype, tuple(map(min, self.least, other.least)), tuple(map(max, self.most, other.most)))
+
+    def __str__(self) -> str:
+        ranges = zip(self.least, self.most, strict=False)
+        return f"[{', '.join(str(low) if low == high else f'{low}..{high}' for low, high in ranges)}]"
+
+
+def added_inputs(first: tuple[Input, ...], second: tuple[Input, ...]) -> tuple[Input, ...]:
+    """Returns the inputs of one graph over two sets of calls. A report of the first release has none."""
+    return tuple(map(operator.add, first, second)) or first or second
+
+
 class Graph(Struct, frozen=True, kw_only=True):
     """All calls of one graph."""
 
@@ -106,6 +127,8 @@ class Graph(Struct, frozen=True, kw_only=True):
     bytes: int = 0
     backward_calls: int = 0
     backward: Work = Work()
+    # Its first few tensors, without parameters and scalars.
+    inputs: tuple[Input, ...] = ()
 
     @property
     def key(self) -> Any:
@@ -129,7 +152,8 @@ class Graph(Struct, frozen=True, kw_only=True):
         return share(self.work.flops, self.work.seconds)
 
     def __add__(self, other: Graph) -> Graph:
-        return _summed(self, other, "calls", "forward", "bytes", "backward_calls", "backward")
+        summed = _summed(self, other, "calls", "forward", "bytes", "backward_calls", "backward")
+        return replace(summed, inputs=added_inputs(self.inputs, other.inputs))
 
 
 class Rank(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from preheat.process import SharedState
 from preheat.report.errors import ReportError
-from preheat.report.result import Report, combine
+from preheat.report.result import Report, combine, varying
 
 if TYPE_CHECKING:
     from preheat.report.measurement import Measurement
@@ -30,12 +30,12 @@ class Session:
         self._parts: list[Report] = []
         self._measurement: Measurement | None = None
 
-    def _start(self) -> None:
+    def _start(self, aside: bool = False) -> None:
         from preheat.report.measurement import Measurement
 
         self._measurement = Measurement(self._began)
         self._began = self._measurement.timeline.began
-        self._measurement.start()
+        self._measurement.start(aside)
 
     def __enter__(self) -> Report:
         from preheat.compat import version
@@ -50,12 +50,14 @@ class Session:
             sessions.clear()
         elif active.thread != threading.get_ident():
             raise ReportError("a report is being taken on another thread, and a process can take only one at a time")
+        elif active.stands_aside:
+            raise ReportError(measurement.INSIDE_A_PROFILER)
         else:
             sessions[-1]._parts.append(active.stop())
         self._report, self._parts = Report(), []
         try:
             self._start()
-        except ReportError:
+        except BaseException:
             if sessions:
                 sessions[-1]._start()
             raise
@@ -68,11 +70,14 @@ class Session:
         active, sessions = measurement.Reporting.get().active, _OpenSessions.get().outermost_first
         if active is None or active is not self._measurement:
             return
+        aside = active.stands_aside
         whole = combine([*self._parts, active.stop()])
         whole.ranks = [replace(rank, runs=1) for rank in whole.ranks]
         for name in Report.__struct_fields__:
             setattr(self._report, name, getattr(whole, name))
+        # The outer report gets every size, since one that is fixed in this block may vary in that one.
+        self._report.histograms = varying(whole.histograms)
         sessions.remove(self)
         if sessions:
             sessions[-1]._parts.append(whole)
-            sessions[-1]._start()
+            sessions[-1]._start(aside)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import csv
 import functools
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,9 +14,10 @@ import msgspec
 
 from preheat import wording
 from preheat.report.data import ReportData
-from preheat.report.rows import Kind, Work
+from preheat.report.rows import Graph, Input, Kind, Work
 
 _SHOWN_ROWS = 8
+_SHOWN_INPUTS = 3
 _LONGEST_SOURCE = 100
 _COLUMNS = (
     "section,name,rank,file,line,source,kind,reason,calls,operators,seconds,flops,bytes,intensity,flops_per_second,"
@@ -90,13 +93,34 @@ def _eager(report: ReportData) -> Iterator[str]:
         yield f"  and {counted(hidden, 'more line')}"
 
 
+def variant_sizes(graphs: Sequence[Graph]) -> dict[str, str]:
+    """Returns, by a graph's id, the inputs in which it differs from the other variants of its frame."""
+    frames = collections.defaultdict(list)
+    for graph in graphs:
+        frames[graph.name, graph.file, graph.line].append(graph)
+    found = {}
+    for variants in frames.values():
+        columns = list(itertools.zip_longest(*(graph.inputs for graph in variants)))
+        differing = [column for column in columns if len(set(column)) > 1][:_SHOWN_INPUTS]
+        for index, graph in enumerate(variants):
+            found[graph.id] = " ".join(_among(each, column) for column in differing if (each := column[index]))
+    return found
+
+
+def _among(shown: Input, others: Sequence[Input | None]) -> str:
+    has_other_dtypes = any(each and each.dtype != shown.dtype for each in others)
+    return f"{shown.dtype if has_other_dtypes else ''}{shown}"
+
+
 def _graphs(report: ReportData) -> Iterator[str]:
     yield "Graphs, by time"
     table = [["", "calls", "operators", "time", "work", "moved", "FLOP/B", "speed"]]
+    sizes = variant_sizes(report.graphs)
     for graph in report.graphs[:_SHOWN_ROWS]:
+        name = f"{graph.label} {sizes[graph.id]}".rstrip()
         calls = f"{graph.calls:,}" + (f" + {graph.backward_calls:,} back" if graph.backward_calls else "")
         traffic = ["", ""] if graph.intensity is None else [scaled(graph.bytes, "B"), f"{graph.intensity:.1f}"]
-        table.append([graph.label, calls, *_amounts(graph.work), *traffic, scaled(graph.flops_per_second, "FLOP/s")])
+        table.append([name, calls, *_amounts(graph.work), *traffic, scaled(graph.flops_per_second, "FLOP/s")])
     yield from _aligned(table)
     if len(report.graphs) > _SHOWN_ROWS:
         yield f"  and {counted(len(report.graphs) - _SHOWN_ROWS, 'more graph')}"

@@ -4,13 +4,15 @@ import csv
 import io
 import json
 import random
+import re
 
 import pytest
 from support.pages import Page
 
 from preheat import cli, report
+from preheat.counters import Outcome
 from preheat.report import Report, ReportError
-from preheat.report.rows import Eager, Graph, Kind, Line, Rank, Served, Work
+from preheat.report.rows import Eager, Graph, Input, Kind, Line, Rank, Served, Work
 
 HOSTILE = "=cmd|'<script>alert(1)</script><img src=x>\"\x1b[2J\u202e{{ 7 * 7 }}"
 
@@ -18,7 +20,8 @@ HOSTILE = "=cmd|'<script>alert(1)</script><img src=x>\"\x1b[2J\u202e{{ 7 * 7 }}"
 def example(seed=0, text="f", seconds=7):
     """Its times are whole numbers, so that sums do not depend on their order."""
     draw = random.Random(seed).randrange
-    graph = Graph(id=str(draw(3)), name=text, file=text, calls=2, forward=Work(6, 3.0, 300), bytes=50)
+    inputs = (Input(text, (seed,), (seed,)),)
+    graph = Graph(id=str(draw(3)), name=text, file=text, calls=2, forward=Work(6, 3.0, 300), bytes=50, inputs=inputs)
     said = dict.fromkeys(("file", "function", "source", "reason", "detail", "hint"), text)
     cause = Line(text, 2, text, text)
     eager = Eager(
@@ -67,6 +70,35 @@ def test_empty_report_has_every_form():
     assert "0 graphs" in str(Report()) and Report().to_csv().count("\n") == 5
 
 
+def test_variants_of_a_frame_are_told_apart_by_the_inputs_in_which_they_differ(tmp_path):
+    def variant(id, name, dtype, rows):
+        same = [Input("int64", (size,), (size,)) for size in range(100, 105)]
+        return Report(graphs=[Graph(id=id, name=name, inputs=(*same, Input(dtype, (rows, 16), (rows, 16))))])
+
+    calls = [("a", "f", "float32", 8), ("b", "f", "float32", 24), ("b", "f", "float32", 12)]
+    sum(variant(*each) for each in [*calls, ("c", "g", "float32", 8), ("d", "g", "bfloat16", 8)]).save(
+        tmp_path / "r.json"
+    )
+    whole = report.load(tmp_path / "r.json")
+    for text in (Page(whole.to_html()).text, str(whole)):
+        assert re.findall(r"\w*\[[\d., ]+\]", text) == ["[8, 16]", "[12..24, 16]", "float32[8, 16]", "bfloat16[8, 16]"]
+
+
+def test_each_outcome_has_a_colour_of_its_own_in_both_schemes():
+    served = [Served(start=0.0, seconds=1.0, frame="f", outcome=each) for each in (*Outcome, "left_to_torch")]
+    html = Report(timeline=served).to_html()
+    names = [re.search(rf"\.{each.outcome}\b[^{{]*{{ background: var\((.*?)\)", html)[1] for each in served]
+    for scheme in zip(*(re.findall(rf"{name}: (#\w+)", html) for name in names), strict=True):
+        assert len(set(scheme)) == len(served)
+    assert html.count(f"{names[0]}: #") == 2
+
+
+def test_output_s_form_follows_its_suffix_in_either_case(tmp_path):
+    example().save(tmp_path / "a.json")
+    assert cli.main(["report", "-o", str(tmp_path / "R.JSON"), "--combine", str(tmp_path / "a.json")]) == 0
+    assert report.load(tmp_path / "R.JSON").graph_calls == 2
+
+
 def test_users_names_stay_text():
     hostile = example(text=HOSTILE)
     page, harmless = Page(hostile.to_html()), Page(example().to_html())
@@ -100,6 +132,7 @@ def test_file_that_is_no_report_is_refused(tmp_path, content, message):
     ("arguments", "status", "message"),
     [
         ("--fail-under 0.75 --fail-under operators=60%", 0, ""),
+        ("--fail-under 1", 1, "asks for 100%"),
         ("--fail-under 76", 1, "75.0% of the FLOPs"),
         ("--fail-under 0.5 --fail-under time=0.5", 1, "30.0% of the time"),
         ("-o .", 2, "it is a folder"),

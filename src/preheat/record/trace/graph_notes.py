@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import re
 import types
 from collections.abc import Iterator, Mapping
@@ -29,6 +30,7 @@ from preheat.replay.identity.fingerprint import module_name
 from preheat.replay.report_hooks import ReportHooks
 
 _LONGEST_TEXT = 400
+_SHORTEST_SECRET = 8
 _FOLDERS = re.compile(r"(?<![\w:/])/(?:[^\s/'\"`]+/)+|(?: at)? 0x[0-9a-f]{6,}")
 
 
@@ -61,8 +63,18 @@ def _section(message: str, label: str) -> str:
     return _FOLDERS.sub("", " ".join(found[1].split()))[:_LONGEST_TEXT] if found else ""
 
 
+def _without_environment(message: str) -> str:
+    """Returns a message with ``$NAME`` in place of each long value in the environment, which may be a secret."""
+    for name, value in sorted(os.environ.copy().items(), key=lambda item: -len(item[1])):
+        # Folders are cut from the texts anyway, and only while they still look like folders.
+        if len(value) >= _SHORTEST_SECRET and value in message and not os.path.isdir(value):
+            message = message.replace(value, f"${name}")
+    return message
+
+
 def describe(message: str) -> tuple[str, str, str]:
     """Returns the reason, detail and hint in one of Dynamo's messages. Its first break is the cause of any others."""
+    message = _without_environment(message)
     titles = re.findall(r"^(\S.*)\n(?:  Higher Order.*\n)?  Explanation:", message, flags=re.M)
     first = _FOLDERS.sub("", titles[0] if titles else message.strip().partition("\n")[0])[:_LONGEST_TEXT]
     reason = f"{first} ({titles[-1][0].lower()}{titles[-1][1:]})" if len(titles) > 1 else first
@@ -70,8 +82,9 @@ def describe(message: str) -> tuple[str, str, str]:
 
 
 def _note_break(code: types.CodeType, scope: Mapping[str, Any], line: int, message: str, skips: bool) -> None:
-    place = (module_name(scope.get("__name__")), original_of(code).co_name, line)
-    found = Break(*place, line_checksum(code.co_filename, line), *describe(message), skips, line - code.co_firstlineno)
+    original = original_of(code)
+    place = (module_name(scope.get("__name__")), original.co_name, line, line_checksum(code.co_filename, line))
+    found = Break(*place, *describe(message), skips, line - code.co_firstlineno, original.co_qualname)
     ReportHooks.get().breaks[found] = None
     if (notes := _Collecting.get().notes.get(id(code))) is not None and found not in notes.breaks:
         notes.breaks.append(found)
