@@ -2,8 +2,11 @@
 
 import inspect
 import os
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +18,10 @@ from preheat import bundle, settings
 from preheat.compat import patches
 from preheat.host import stores
 from preheat.testing import Counts, Sandbox, assert_no_compiles
+
+# The names that torch gives to the switches of its caches, so that one in a later version is noticed.
+# Dotted names are left out: the remote cache of CUTLASS's binaries has no back end in public builds.
+SWITCH = re.compile(r"\w*_(local|remote)_(cache|pgo)|fx_graph_cache|enable_\w*autograd_cache|caching_precompile")
 
 
 def wave(x):
@@ -91,6 +98,29 @@ def test_torch_s_remote_caches_are_in_memory_and_its_disk_caches_stay_behind(pre
     preheat_sandbox.on_new_machine(lambda: call_wave(torch.compile))
     assert preheat_sandbox.torch_remote.counts("fx_graph") == Counts(puts=1, hits=1, misses=1)
     assert preheat_sandbox.torch_remote.keys("fx_graph")[0].startswith("pt2:fx-graph")
+
+
+def test_a_sandbox_can_start_with_all_of_torch_s_caches_off(monkeypatch):
+    def switched_on():
+        modules = (config, torch._functorch.config, torch._dynamo.config)
+        named = ((module, name) for module in modules for name in module._config if SWITCH.fullmatch(name))
+        return {name for module, name in named if getattr(module, name) is not False}
+
+    def compile_twice():
+        call_wave(), call_wave(torch.compile)
+        return switched_on()
+
+    # As TORCHINDUCTOR_FX_GRAPH_CACHE=1 does when torch is imported.
+    monkeypatch.setattr(config._config["fx_graph_cache"], "env_value_force", True)
+    before = switched_on()
+    with Sandbox(torch_caches=False, strict=True) as sandbox, ThreadPoolExecutor(1) as pool:
+        assert compile_twice() == pool.submit(switched_on).result() == set()
+        assert not list(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).glob("fxgraph/*/*"))
+        assert sandbox.torch_local.counts() == sandbox.torch_remote.counts() == Counts()
+        assert served(sandbox.on_new_machine(call_wave, compiler=False).stats) == (1, 0, 0, 0)
+        config.fx_graph_remote_cache = True
+        assert sandbox.on_new_machine(switched_on).value == {"fx_graph_remote_cache"}
+    assert switched_on() == before >= {"fx_graph_cache", "enable_autograd_cache", "automatic_dynamic_local_pgo"}
 
 
 @pytest.mark.parametrize(

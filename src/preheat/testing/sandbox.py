@@ -71,23 +71,29 @@ class Sandbox:
     """``with Sandbox(**settings) as sandbox:`` is a machine with empty stores, default settings and counters at 0.
 
     ``local`` is preheat's store, and ``remote`` the one behind it unless ``remote=False``. ``torch_local`` and
-    ``torch_remote`` are torch's own caches. Entering and leaving call ``torch.compiler.reset()``.
+    ``torch_remote`` are torch's own caches, which ``torch_caches=False`` switches off. Entering and leaving call
+    ``torch.compiler.reset()``.
     """
 
-    def __init__(self, *, remote: bool = True, **settings: object) -> None:
+    def __init__(self, *, remote: bool = True, torch_caches: bool = True, **settings: object) -> None:
         if not isinstance(remote, bool):
             raise TypeError("a sandbox's remote store is in memory: remote must be True or False")
+        if not isinstance(torch_caches, bool):
+            raise TypeError(f"torch_caches must be True or False, not {torch_caches!r}")
         self.local = Tier("local")
         self.remote = Tier("remote")
         self.torch_local = Tier("torch_local")
         self.torch_remote = Tier("torch_remote")
         self._has_remote = remote
+        self._has_torch_caches = torch_caches
         self._settings = settings
         self._entered: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.dict(registry.UserKinds.get().by_name))
+            if not self._has_torch_caches:
+                stack.enter_context(torch_caches.switched_off())
             stack.enter_context(self._machine(self.local, self.torch_local, self._settings))
             self._entered.append(stack.pop_all())
         return self

@@ -13,10 +13,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo import config as dynamo_config
 from torch._functorch import config as functorch_config
 from torch._inductor import config
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.utils import clear_caches
+from torch.utils._config_module import _UNSET_SENTINEL
 
 from preheat.compat import patches
 from preheat.entry.digest import of_inputs
@@ -33,14 +35,18 @@ _REMOTE_CACHES = {
     # The base class, for any cache that a later torch or a library adds.
     "RedisRemoteCache": "other",
 }
-_INDUCTOR_SWITCHES = (
-    "fx_graph_cache",
-    "fx_graph_remote_cache",
-    "autotune_local_cache",
-    "autotune_remote_cache",
-    "bundled_autotune_remote_cache",
-)
-_AUTOGRAD_SWITCHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
+# Not force_disable_caches, which switches preheat off too.
+_SWITCHES = {
+    config: (
+        "fx_graph_cache",
+        "fx_graph_remote_cache",
+        "autotune_local_cache",
+        "autotune_remote_cache",
+        "bundled_autotune_remote_cache",
+    ),
+    functorch_config: ("enable_autograd_cache", "enable_remote_autograd_cache"),
+    dynamo_config: ("automatic_dynamic_local_pgo", "automatic_dynamic_remote_pgo", "caching_precompile"),
+}
 _GRAPH_FOLDERS = ("fxgraph", "aotautograd", "dynamo")
 
 
@@ -110,9 +116,29 @@ def caches_replaced(local: Tier, remote: Tier) -> Iterator[None]:
             for name, kind in caches.items():
                 backend = functools.partial(_TierBackend, tier, kind)
                 stack.enter_context(patches.CACHE_BACK_ENDS[name].replaced(backend))
-        # Patched to what they are, so that whatever a test sets them to is undone.
-        for module, names in ((config, _INDUCTOR_SWITCHES), (functorch_config, _AUTOGRAD_SWITCHES)):
+        stack.enter_context(_switches_restored())
+        yield
+
+
+@contextlib.contextmanager
+def _switches_restored() -> Iterator[None]:
+    """Undoes whatever the block sets the caches' switches to."""
+    with contextlib.ExitStack() as stack:
+        for module, names in _SWITCHES.items():
             stack.enter_context(module.patch({name: getattr(module, name) for name in names}))
+        yield
+
+
+@contextlib.contextmanager
+def switched_off() -> Iterator[None]:
+    """Switches all of torch's caches off. The block may switch any of them on again."""
+    with _switches_restored(), contextlib.ExitStack() as stack:
+        for module, names in _SWITCHES.items():
+            for name in names:
+                # A variable in the environment would overrule what is set, and other threads see only the default.
+                defaults = {"env_value_force": _UNSET_SENTINEL, "env_value_default": False}
+                stack.enter_context(mock.patch.multiple(module._config[name], **defaults))
+                setattr(module, name, False)
         yield
 
 
