@@ -397,8 +397,8 @@ def test_long_program_is_added_up_in_batches(project):
         measurement.BATCH_NANOSECONDS = measurement._RETRY_NANOSECONDS = 0
         sizes, stop = [], profiler.stop
 
-        def stopping():
-            batch = stop()
+        def stopping(on_gpu):
+            batch = stop(on_gpu)
             sizes.append(len(batch.roots))
             return batch
 
