@@ -149,10 +149,25 @@ def test_error_in_a_frame_that_runs_eagerly_for_want_of_a_compiler_leaves_no_mod
     project.write("""
         def f(x, rows):
             with torch.no_grad(), torch.autocast("cpu"): return x.index_select(0, rows) + 1
-        compiled = torch.compile(f)
+        if not VERSION: torch.compile(lambda x: x + 1)(data(4))  # With no graph stored, nothing would be traced.
+        compiled = torch.compile(f) if VERSION else f
         same(compiled(torch.eye(2), torch.tensor([1])), f(torch.eye(2), torch.tensor([1])))
         try: compiled(torch.eye(2), torch.tensor([2]))
         except IndexError: print("MODES", torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
-    """)
-    run = project.run(compiler=False, strict=0)
-    assert run.served == {"eager_fallbacks": 1} and "MODES True False" in run.stdout
+    """).run()
+    run = project.run(VERSION=1, compiler=False, strict=0)
+    assert (run.served, run.report["traced"]) == ({"eager_fallbacks": 1}, 1) and "MODES True False" in run.stdout
+
+
+def test_machine_that_does_not_trace_says_why_a_frame_was_not_stored(project):
+    source = """
+        def f(x): return x + <<hash("name") % 1||1>>
+        def run(compile): return compile(f)(data(4))
+    """
+    remote = {"remote": project.root / "remote"}
+    project.write(source).run(**remote)
+    elsewhere = remote | {"dir": project.root / "other", "compiler": False}
+    assert project.run(on_miss="eager", **elsewhere).misses == {"unsupported": 1}
+    refused = project.run(on_miss="error", check=False, **elsewhere)
+    assert "it was not stored: it" in refused.stderr and "a hash()" in refused.stderr
+    assert project.write(source, version=1).run(on_miss="eager", **elsewhere).misses == {"new": 1}

@@ -10,7 +10,7 @@ from typing import Any
 from preheat.bundle.errors import KindError
 from preheat.process import SharedState
 
-BUILT_IN = ("entries", "graphs", "kernels", "autotune", "profiles", "trials", "quarantine")
+BUILT_IN = ("entries", "graphs", "kernels", "autotune", "profiles", "trials", "quarantine", "declined")
 _RESERVED = ("artifacts", "blobs", "jobs", "signatures")
 
 

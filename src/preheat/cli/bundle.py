@@ -23,6 +23,7 @@ _NOUNS = {
     "profiles": ("profile record",),
     "trials": ("timing record",),
     "quarantine": ("quarantine mark",),
+    "declined": ("note of a frame that cannot be stored", "notes of frames that cannot be stored"),
 }
 _MAX_FRAMES_SHOWN = 8
 

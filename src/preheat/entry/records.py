@@ -124,6 +124,17 @@ class Quarantine(Record, frozen=True, kw_only=True):
     finding: str
 
 
+class Declined(Record, frozen=True, kw_only=True):
+    """Says why a frame has no entry, for machines that do not trace it. Its lookup key is the frame's."""
+
+    kind = "declined"
+    code: str
+    torch: str
+    why: str
+    # A release with other rules may store the frame.
+    recorder: int
+
+
 class Code(Struct, frozen=True):
     """Marshalled code without its file name. Constants that marshal refuses are given by expression."""
 

@@ -15,10 +15,10 @@ import torch
 import torch._dynamo
 from torch._dynamo import convert_frame, eval_frame
 
-from preheat.compat import dynamo, dynamo_if_loaded
+from preheat.compat import dynamo, dynamo_if_loaded, version
 from preheat.compat.evaluator import Frame, Verdict
 from preheat.counters import Outcome
-from preheat.entry.records import Action, Entry
+from preheat.entry.records import RECORDER, Action, Declined, Entry
 from preheat.notices import logger
 from preheat.record import entry
 from preheat.record.containment import Containment
@@ -193,4 +193,7 @@ def _store(
     with containment.step():
         if assembled is not None:
             return cache.publish(lookup, assembled.entry, builder.blobs | assembled.blobs), assembled.entry
+        if containment.refusal and not containment.errors:
+            note = Declined(code=query.code, torch=version.torch_build(), why=containment.refusal, recorder=RECORDER)
+            cache.publish(lookup, note, {})
     return "", None

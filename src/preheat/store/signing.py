@@ -21,7 +21,7 @@ from preheat.store.base import Store, store_kind
 
 SIGNATURES = "signatures"
 # These hold no code, so they are read whoever wrote them.
-DATA_KINDS = frozenset({"profiles", "trials", "jobs", "quarantine", "missed"})
+DATA_KINDS = frozenset({"profiles", "trials", "jobs", "quarantine", "missed", "declined"})
 _HEADER = b"PHS\x01"
 _SIGNATURE_BYTES = 64
 PUBLIC_KEY = re.compile(r"ed25519:[A-Za-z0-9_-]{43}")

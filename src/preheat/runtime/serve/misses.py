@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from preheat.compat import version
 from preheat.counters import Outcome, Reason
+from preheat.entry.records import RECORDER, Declined
 from preheat.errors import Untrusted
 from preheat.host import events, stores
 from preheat.notices import warn_once
@@ -14,6 +16,7 @@ from preheat.runtime.serve.answers import Miss
 from preheat.runtime.serve.arrival import Arrival
 from preheat.store import journal
 
+_OLDER = "an earlier release stored its entry, and no trace has confirmed it yet"
 _DOUBT = "another thread was compiling meanwhile, which may be the only cause"
 
 
@@ -40,6 +43,25 @@ def explain(arrival: Arrival, miss: Miss) -> Explanation:
         return Explanation(Reason.DAMAGED, [f"it is damaged: {damage[0]}"], nearest.other_shapes, nearest.same_shapes)
     nearest.differences += [_DOUBT] if miss.is_doubtful else []
     return nearest
+
+
+def report_untraced(arrival: Arrival, miss: Miss, outcome: Outcome) -> journal.Event:
+    """Reports a miss that no trace follows. If a trace elsewhere could store nothing, that is given as the reason."""
+    why = explain(arrival, miss) if miss.unconfirmed is None else Explanation(Reason.RELEASE, [_OLDER])
+    # An entry of this very code shows that it can be stored.
+    if why.reason in (Reason.NEW, Reason.CODE) and (unstored := faults.caught(lambda: _declined(arrival, miss), [])):
+        return report(arrival, outcome, Explanation(Reason.UNSUPPORTED), unstored=unstored)
+    return report(arrival, outcome, why)
+
+
+def _declined(arrival: Arrival, miss: Miss) -> str:
+    if (cache := arrival.cache) is None:
+        return ""
+    if not arrival.state.is_followed(key := arrival.identity.key):
+        cache.fetch(Declined, key)
+    here = (miss.query.code, version.torch_build(), RECORDER)
+    notes = cache.find(Declined, key).records.values()
+    return next((it.why for it in notes if (it.code, it.torch, it.recorder) == here), "")
 
 
 def warn_of_no_compiler(arrival: Arrival) -> None:

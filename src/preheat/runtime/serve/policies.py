@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from preheat import settings
 from preheat.compat.evaluator import Verdict
-from preheat.counters import Outcome, Reason
+from preheat.counters import Outcome
 from preheat.errors import CacheMiss, PreheatError
 from preheat.host import stores
 from preheat.notices import warn_once
@@ -27,8 +27,6 @@ from preheat.store import journal
 
 if TYPE_CHECKING:
     from preheat.runtime.serve.confirmation import ConfirmingTrace
-
-_OLDER = "an earlier release stored its entry, and no trace has confirmed it yet"
 
 
 class Policy(abc.ABC):
@@ -109,8 +107,7 @@ class RunEagerly(Policy):
     def report(self, arrival: Arrival, miss: Miss) -> bool:
         """Reports a miss, and returns True, unless this kind of call has missed before."""
         if is_new := arrival.state.note_miss(frames.call_signature(arrival.frame)):
-            why = misses.explain(arrival, miss) if miss.unconfirmed is None else Explanation(Reason.RELEASE, [_OLDER])
-            misses.report(arrival, Outcome.EAGER_FALLBACK, why)
+            misses.report_untraced(arrival, miss, Outcome.EAGER_FALLBACK)
         return is_new
 
 
@@ -202,11 +199,16 @@ class Raise(_Refusal):
     """``on_miss="error"``: the call raises ``CacheMiss``."""
 
     def decide(self, arrival: Arrival, miss: Miss) -> Answer:
-        return self.refuse(arrival, misses.explain(arrival, miss))
+        raise _cache_miss(misses.report_untraced(arrival, miss, Outcome.ERROR))
 
     def refuse(self, arrival: Arrival, why: Explanation) -> Answer:
-        causes = journal.causes(misses.report(arrival, Outcome.ERROR, why))
-        raise CacheMiss("\n  ".join([f"no stored entry fits {arrival.name}, and on_miss is 'error'", *causes]))
+        raise _cache_miss(misses.report(arrival, Outcome.ERROR, why))
+
+
+def _cache_miss(event: journal.Event) -> CacheMiss:
+    return CacheMiss(
+        "\n  ".join([f"no stored entry fits {event.frame}, and on_miss is 'error'", *journal.causes(event)])
+    )
 
 
 class FailOnRecompile(_Refusal):
