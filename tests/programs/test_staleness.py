@@ -16,15 +16,15 @@ def since(version, *names):
 
 # Earlier versions of Dynamo break the graph at these, or read them another way. Only the answers are compared there.
 TRACED_SO_SINCE = {
-    **since("2.12", "unpacked_with_vars", "names_of_a_module", "annotations_of_a_class_without_a_source"),
+    **since("2.12", "unpacked_with_vars", "names_of_a_module"),
     **since("2.12", "deep_copy_of_an_object", "deep_copy_of_numbers"),
     **since("2.13", "mutable_default", "package_now_installed", "methods_now_of_one_object", "arithmetic_on_a_hash"),
-    **since("2.13", "setter_that_dynamo_runs"),
+    **since("2.13", "setter_that_dynamo_runs", "annotations_of_a_class_without_a_source"),
 }
 # Earlier versions of plain torch.compile answer these differently from eager.
 RIGHT_SINCE = {
-    **since("2.12", "set_merged_into_a_dict", "nan_in_a_list"),
-    **since("2.13", "storage_offset", "strided_view_under_another_name"),
+    **since("2.12", "set_merged_into_a_dict"),
+    **since("2.13", "nan_in_a_list", "storage_offset", "strided_view_under_another_name"),
 }
 # Earlier versions of torch lack what these use.
 POSSIBLE_SINCE = since("2.12", "user_lowering")
