@@ -146,7 +146,7 @@ def with_inputs(*inputs):
         (with_inputs(*["{}"] * 5000), "over the limit of 0 MB for one part"),
         (HEAD + "[" + "[]," * 1000 + "[]]}", "at frames[0]: expected `object`, got `array`"),
         (HEAD + "[" + '{"name": ""},' * 65536 + '{"name": ""}]}', "over the limit of 65,536 frames"),
-        (HEAD + '[{"name": "a", "runs": ' + "[" * 100_000 + "]" * 100_000 + "}]}", "nested too deeply"),
+        (HEAD + '[{"name": "a", "runs": ' + "[" * 10**6 + "]" * 10**6 + "}]}", "nested too deeply"),
         (HEAD + "[", "line 1, column 56: not JSON (it ends too soon)"),
         ("[1]", "not a profile"),
         ("", "not JSON"),
