@@ -109,6 +109,98 @@ def test_no_side_effect_is_repeated_by_a_worker(project):
     assert "compiles" not in result.served
 
 
+def test_neither_an_import_nor_a_fork_hook_of_the_program_acts_in_a_worker(project):
+    result = run(
+        project,
+        """
+    import threading, warnings
+    def export():
+        time.sleep(0.2)
+        open("exported", "w")
+    log = open("log", "a", buffering=1)
+    preheat.compile(lambda x: x, on_miss="background")
+    os.register_at_fork(after_in_child=lambda: (log.write("forked\\n"), threading.Thread(target=export).start()))
+    warnings.simplefilter("error")
+    def f(x):
+        import plugin
+        return x + plugin.SHIFT
+    for _ in range(3):
+        same(torch.compile(f)(data(4)), data(4) + 1)
+        preheat.wait()
+    assert calls() == (1, 2) and open("imported").read() == "once"
+    assert not os.path.getsize("log") and not os.path.exists("exported")
+    --- plugin.py
+    SHIFT = 1
+    with open("imported", "a") as file: file.write("once")
+    """,
+    )
+    assert result.served == {"eager_fallbacks": 1, "direct_hits": 1}
+
+
+def test_lazy_layer_and_both_modes_are_compiled_after_one_wait(project):
+    run(
+        project,
+        """
+    model = nn.Sequential(nn.LazyLinear(4), nn.Dropout(0.0))
+    torch.set_grad_enabled(False)
+    fast = torch.compile(model)
+    for training in (True, True, False): fast.train(training)(data(2, 4))
+    assert len(children()) == 2 and preheat.wait()
+    for training in (True, False): same(fast.train(training)(data(2, 4)), model(data(2, 4)))
+    assert calls() == (2, 3)
+    """,
+    )
+
+
+def test_no_worker_is_forked_beside_another_thread_s_import_of_torch(project):
+    run(
+        project,
+        """
+    import threading, types
+    inside, release = threading.Event(), threading.Event()
+    def exec_module(module): inside.set(), release.wait()
+    loader = types.SimpleNamespace(create_module=lambda spec: None, exec_module=exec_module)
+    find = lambda name, *_: __import__("importlib").machinery.ModuleSpec(name, loader) if name == "torch.slow" else None
+    sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find))
+    (importer := threading.Thread(target=__import__, args=["torch.slow"])).start()
+    inside.wait()
+    fast = torch.compile(lambda x: x + 1)
+    fast(data(4))
+    assert not children()
+    release.set(), importer.join()
+    fast(data(4))
+    assert children()
+    """,
+    )
+
+
+def test_worker_that_loops_behind_the_fence_is_ended_and_a_copy_s_failure_is_not_stored(project):
+    result = run(
+        project,
+        """
+    from preheat.runtime.background import fence
+    fence._MOST_SECONDS, parent = 0.2, os.getpid()
+    def f(x):
+        while os.getpid() != parent: time.sleep(0.01)
+        return x
+    torch.compile(f)(data(4))
+    assert preheat.wait(60)
+    library = torch.library.Library("bare", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+    torch.cuda._is_in_bad_fork = lambda: True
+    def g(x): return torch.ops.bare.twice(x) + 1
+    torch.compile(g)(data(4))
+    preheat.wait()
+    torch.compiler.reset()
+    preheat.compile(g, on_miss="compile")(data(4))
+    """,
+        strict=0,
+    )
+    [warning] = result.warnings
+    assert "app.g" in warning and result.served["compiles"] == 1
+
+
 def test_sizes_that_keep_changing_cost_two_workers(project):
     result = run(
         project,
@@ -161,7 +253,7 @@ def test_failed_compile_is_not_repeated_and_a_bad_call_spoils_nothing(project):
     whole(data(4))
     assert not children()
     product = torch.compile(lambda a, b: a @ b)
-    for size in (1, 2, 3, 5):
+    for size in range(5, 40):
         with pytest.raises(RuntimeError, match="shapes cannot"): product(data(4, 4), data(size, 4))
         preheat.wait()
     for _ in range(2):
@@ -171,7 +263,8 @@ def test_failed_compile_is_not_repeated_and_a_bad_call_spoils_nothing(project):
     """,
         strict=0,
     )
-    assert len(result.warnings) == 2 and "its compile failed with Unsupported" in result.warnings[0]
+    [warning] = result.warnings
+    assert "its compile failed with Unsupported" in warning
 
 
 def test_what_cannot_be_stored_says_why_once(project):

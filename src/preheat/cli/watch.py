@@ -5,6 +5,7 @@ Each round runs the program anew. So nothing of a round outlasts it: no crash, n
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import signal
 import sys
@@ -19,6 +20,9 @@ from preheat.runtime.ahead.results import BuildReport, Result
 from preheat.store.cache import Cache
 
 _SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_AFTER_FAILURE = 5.0
+# Rounds in which the program fails before it has built a call.
+_MOST_FAILURES = 3
 # The rest wait for the next round.
 _MOST_CALLS_IN_A_ROUND = 64
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -37,6 +41,7 @@ class Watcher:
         self._cache = cache
         self._frames = {report.lookup: report.frame for report in reports}
         self._tried: set[str] = set()
+        self._failures: collections.Counter[str] = collections.Counter()
 
     def run(self) -> int:
         """Watches until a signal ends this process or the program."""
@@ -52,6 +57,9 @@ class Watcher:
                     time.sleep(_SECONDS_BETWEEN_LOOKS)
                 elif -(status := self._build(calls)) in _ENDING_SIGNALS:
                     return supervisor.exit_code(status)
+                elif status:
+                    supervisor.resume_signals()
+                    time.sleep(_SECONDS_AFTER_FAILURE)
         return supervisor.exit_code(-signal.SIGINT)
 
     def _new_calls(self) -> dict[str, MissedCall]:
@@ -76,6 +84,9 @@ class Watcher:
                 # It stays in the store, for a builder with another program.
                 if not status:
                     _say(f"{shown} was not built: the program makes no call with its arguments and {call.manner}")
+                else:
+                    self._failures[key] += 1
+                    self._tried -= {key} if self._failures[key] < _MOST_FAILURES else set()
                 continue
             if result.outcome == Result.FAILED:
                 _say(f"{shown} was not built: {result.detail}")

@@ -40,6 +40,8 @@ HASHERS = [torch._dynamo.variables.object_protocol.generic_hash] if RELEASE >= (
 IDLE_WRAPPERS = ("FunctionalizedRngRuntimeWrapper.", "EffectTokensWrapper.") if RELEASE < (2, 13) else ()
 # Whether Dynamo puts an optimizer's setting ``capturable`` back once it has made the state.
 RESTORES_CAPTURABLE = hasattr(OptimizerVariable, "_safe_to_set_capturable")
+# How Dynamo's reasons begin when it gives a frame up because the program's own code raises.
+PROGRAM_RAISED = ("Observed exception", "Data-dependent assertion failed")
 _REBUILT = ("code", "instructions", "block_target_offset_remap")
 
 

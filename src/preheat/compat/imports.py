@@ -17,6 +17,12 @@ def loaded(name: str) -> Any:
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
+def under_way_elsewhere() -> list[str]:
+    """Returns the modules that other threads are importing."""
+    locks = {name: reference() for name, reference in sys.modules["_frozen_importlib"]._module_locks.copy().items()}
+    return [name for name, lock in locks.items() if lock and lock.owner not in (None, threading.get_ident())]
+
+
 class _Watcher(threading.local):
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self.name = name

@@ -113,7 +113,9 @@ def _open(wanted: Settings) -> Cache | None:
     try:
         store = local() if replacement is None else replacement.local
         # A store that exists and cannot be written is one that was shipped to be read.
-        shipped = isinstance(store, DirectoryStore) and store.root.is_dir() and not is_writable(store.root)
+        # With a remote store behind it, so is one that cannot be made.
+        is_wanted = isinstance(store, DirectoryStore) and (store.root.is_dir() or remote is not None)
+        shipped = is_wanted and not is_writable(store.root)  # type: ignore[attr-defined]
     except (OSError, StoreError) as error:
         warn_once("store", f"the store is not used: {error}")
         if remote is None:

@@ -38,6 +38,8 @@ class TraceResult:
     verdict: Verdict
     outcome: Outcome | None = None
     unstored: str = ""
+    # Dynamo gave the frame up because this call raises, which says nothing of other calls.
+    is_bad_call: bool = False
     key: str = ""
     entry: Entry | None = None
     seen_sizes: Mapping[str, str] = field(default_factory=dict)
@@ -148,7 +150,14 @@ class Compiler:
                     self._backend.builder = outer
                 result = _summary(answer, builder)
                 result.seen_sizes = seen_sizes.read(frame)
-                if request.cache is not None and result.outcome is not Outcome.EAGER_FALLBACK:
+                # A function further down may raise as a matter of course, as a __getattr__ does.
+                is_entry = is_top or bytecode.original_of(frame.f_code) is not frame.f_code
+                result.is_bad_call = is_entry and answer.guarded_code is None and _has_raised(watched)
+                if (
+                    request.cache is not None
+                    and result.outcome is not Outcome.EAGER_FALLBACK
+                    and not result.is_bad_call
+                ):
                     seconds = time.perf_counter() - started + result.saved - builder.waited
                     result.key, result.entry = _store(query, watched, answer, builder, seconds)
         if watched.sightings is not None:
@@ -159,6 +168,10 @@ class Compiler:
 
     def remember_skip(self, query: Query, cache: Cache) -> None:
         cache.publish(frames.identify(query.frame).key, entry.for_untraced(query), {})
+
+
+def _has_raised(watched: hooks.Trace) -> bool:
+    return any(each.reason.startswith(dynamo.PROGRAM_RAISED) for each in watched.notes.breaks)
 
 
 def _summary(answer: Verdict, builder: GraphBuilder) -> TraceResult:

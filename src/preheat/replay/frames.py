@@ -17,6 +17,7 @@ from preheat.replay import trampoline
 from preheat.replay.identity.fingerprint import cells, code_digest, code_name, is_torch_name, module_name, name_of
 
 _MAX_INPUTS = 64
+_MAX_NAMES = 16
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -110,11 +111,39 @@ def may_use_tensors(frame: Frame) -> bool:
     )
 
 
+class Names(tuple[str, ...]):
+    """The keys of a dict among a frame's inputs."""
+
+
+def inputs(frame: Frame) -> list[Any]:
+    """Returns a frame's locals, with what their lists, tuples and dicts hold in their place: the nearest ones first."""
+    waiting, found = list(frame.f_locals.values()), list[Any]()
+    for value in waiting:
+        kind = type(value)
+        if kind is dict:
+            found.append(Names(key for key in itertools.islice(value, _MAX_NAMES) if type(key) is str))
+            value = value.values()
+        elif issubclass(kind, tuple):
+            value = tuple.__iter__(value)
+        elif kind is not list:
+            found.append(value)
+            continue
+        waiting += itertools.islice(value, max(0, _MAX_INPUTS - len(waiting)))
+    return found
+
+
 def call_signature(frame: Frame) -> tuple[Any, ...]:
     """Returns a key for this kind of call, which is exact enough to report each miss only once."""
+
+    def kind_of(value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            has_sizes = not (value.is_nested or torch.nn.parameter.is_lazy(value))
+            return value.dtype, value.requires_grad, str(value.shape) if has_sizes else None
+        if issubclass(kind, torch.nn.Module):
+            return id(kind), vars(value).get("training")
+        return value if kind is bool else id(kind)
+
     with torch._C.DisableTorchFunction():
-        inputs = [
-            (each.dtype, None if each.is_nested else each.shape) if issubclass(type(each), torch.Tensor) else type(each)
-            for each in itertools.islice(leaves(frame.f_locals), _MAX_INPUTS)
-        ]
-    return (torch.is_grad_enabled(), *inputs)
+        modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled())
+        return (*modes, *map(kind_of, inputs(frame)))

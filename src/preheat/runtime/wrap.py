@@ -178,6 +178,7 @@ class Context:
                     rehearser.arrive(top, region, entry, args, kwargs)
                 is_outermost, counters = outer.call is None, Counters.get()
                 is_known_miss = was_eager and shortcut is not None and shortcut.applies(args, kwargs)
+                has_returned = False
                 try:
                     if is_outermost:
                         outer.call, outer.is_eager = (top, args, kwargs), False
@@ -186,9 +187,13 @@ class Context:
                     else:
                         set_eval_frame(region)
                     result = entry(*args, **kwargs)
+                    has_returned = True
                 finally:
                     if is_outermost:
                         outer.call = None
+                        if outer.endings:
+                            set_eval_frame(None)
+                            outer.end(has_returned)
                 was_eager = outer.is_eager
                 if is_unproven and not was_eager:
                     set_eval_frame(None)

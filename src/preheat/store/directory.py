@@ -86,7 +86,7 @@ def _open_to_all(folder: Path) -> str | None:
 
 def is_writable(path: Path) -> bool:
     nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
-    return os.access(nearest, os.W_OK)
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK)
 
 
 def _names(folder: Path) -> list[str]:

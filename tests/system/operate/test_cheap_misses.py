@@ -13,6 +13,10 @@ COUNT_LOOKUPS = """
     lookups, find = [], search.find
     search.find = lambda *args: lookups.append(1) or find(*args)
     def calls(): return preheat.stats().compiled_calls, preheat.stats().eager_calls
+    def publish(source, store):
+        from preheat.store.directory import DirectoryStore
+        source, store = (DirectoryStore(__import__("pathlib").Path(it).absolute()) for it in (source, store))
+        for item in [*source.scan("blobs"), *source.scan("entries")]: store.put(item.key, source.get(item.key))
 """
 
 
@@ -129,6 +133,48 @@ def test_repeated_miss_does_not_reach_the_evaluator_whatever_the_parameters(proj
     assert project.run(on_miss="eager").report["eager_calls"] == 8
 
 
+def test_odd_argument_after_a_remembered_miss_is_still_answered(project):
+    project.write("""
+        class Unhashable(type): __hash__ = None
+        class Shy(tuple):
+            def __iter__(self): raise RuntimeError
+        fast = torch.compile(lambda x, other: x + 1)
+        for other in (None, nn.UninitializedParameter(), Unhashable("Odd", (), {})(), Shy()) * 2:
+            same(fast(data(4), other), data(4) + 1)
+    """).run(on_miss="eager", strict=0)
+
+
+@pytest.mark.parametrize("check", ["if x.shape[0] != 4: raise AssertionError", "assert x.shape[0] == 4"])
+def test_request_that_the_program_refuses_keeps_no_other_from_being_compiled(project, check):
+    project.write(f"""
+        import pytest
+        def f(x):
+            {check}
+            return x + 1
+        fast = torch.compile(f, dynamic=False)
+        for _ in range(3 * (not VERSION)):
+            with pytest.raises(AssertionError): fast(data(3))
+        same(fast(data(4)), data(4) + 1)
+    """)
+    first = project.run()
+    assert (first.served, first.report["traced"]) == ({"compiles": 1}, 2)
+    assert project.run(VERSION=1, compiler=False).served == {"direct_hits": 1}
+
+
+def test_each_distinct_call_that_returns_is_sent_to_the_builder_even_with_no_local_folder(project):
+    project.write("""
+        import pytest
+        def f(x, flag, number): return x.view(2, -1)
+        fast = torch.compile(f)
+        with pytest.raises(RuntimeError): fast(data(5), True, 1)
+        for _ in range(2):
+            fast(data(4), True, 1)
+            with torch.no_grad(): fast(data(4), True, 1)
+            fast(data(6), False, 1)
+    """).run(on_miss="eager", remote=project.root / "remote", dir=project.folder / "app.py" / "store")
+    assert len(list((project.root / "remote").glob("v1/missed/*/*"))) == 3
+
+
 def test_outermost_calls_are_counted_once_however_they_are_left_to_eager(project):
     project.write(
         COUNT_LOOKUPS
@@ -154,14 +200,13 @@ def test_graph_that_runs_eagerly_after_a_trace_is_counted_and_gives_way_to_a_new
     project.write(
         COUNT_LOOKUPS
         + """
-    import shutil
     torch.compile(lambda x: x + 1)(data(4))
     fast = torch.compile(lambda x: x * 3)
     if VERSION: fast(data(4))
     if VERSION == 2:
         same(fast(data(4)), data(4) * 3)
         assert calls() == (1, 2)
-        shutil.copytree("../full", os.environ["PREHEAT_DIR"], dirs_exist_ok=True)
+        publish("../full", os.environ["PREHEAT_DIR"])
         give_up = time.monotonic() + 60
         while calls()[0] == 1 and time.monotonic() < give_up: same(fast(data(4)), data(4) * 3)
     """
@@ -176,9 +221,12 @@ def test_once_a_frame_is_followed_no_call_asks_the_remote_store(project, empty_r
     project.write(
         COUNT_LOOKUPS
         + """
-    import shutil
     from preheat.store.remote import Remote
-    fast = torch.compile(lambda x: x + 1, dynamic=False)
+    def f(x):
+        x = x + 1
+        if len(x) == 5: print(end="")
+        return x + 0
+    fast = torch.compile(f, dynamic=False)
     fast(data(4 + VERSION % 2))
     if VERSION == 2:
         [state] = preheat.runtime.regions._Regions.get().all[0][1].frame_states()
@@ -186,7 +234,7 @@ def test_once_a_frame_is_followed_no_call_asks_the_remote_store(project, empty_r
         askers, request = set(), Remote.request
         Remote.request = lambda *args, **kwargs: askers.add(threading.current_thread()) or request(*args, **kwargs)
         fast(data(5))
-        shutil.copytree("../later", os.environ["PREHEAT_REMOTE"], dirs_exist_ok=True)
+        publish("../later", os.environ["PREHEAT_REMOTE"])
         give_up = time.monotonic() + 60
         while calls()[0] == 1 and time.monotonic() < give_up: same(fast(data(5)), data(5) + 1)
         assert askers and threading.current_thread() not in askers
@@ -194,7 +242,7 @@ def test_once_a_frame_is_followed_no_call_asks_the_remote_store(project, empty_r
     ).run(**remote)
     project.run(VERSION=1, PREHEAT_REMOTE=project.root / "later", dir=project.root / "other")
     run = project.run(VERSION=2, on_miss="eager", compiler=False, dir=project.root / "empty", **remote)
-    assert run.served == {"direct_hits": 2, "eager_fallbacks": 1} and run.report["remote_hits"] == 2
+    assert run.served == {"direct_hits": 3, "eager_fallbacks": 2} and run.report["remote_hits"] == 3
     assert len(list((project.root / "remote").glob("v1/missed/*/*"))) == 1
 
 

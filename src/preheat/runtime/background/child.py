@@ -11,9 +11,13 @@ import resource
 import select
 import signal
 import socket
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+
+from preheat.process import SharedState
+from preheat.runtime.background import fence
 
 # Low enough that requests go first, and not so low that a busy server's compile never ends.
 _NICENESS = 10
@@ -37,7 +41,7 @@ class Child:
             watched, held = os.pipe()
             theirs.callback(os.close, watched)
             ours.callback(os.close, held)
-            self.pid = _fork()
+            self.pid = _fork(keep=(watched, far.fileno()))
             if not self.pid:
                 try:
                     _isolate(watched, far.fileno())
@@ -65,9 +69,16 @@ class Child:
         """Returns whether any process of its group is running, or waiting for a core or a disk."""
         return any(state in "RD" for state in _states_in(self.pid))
 
+    def interrupt(self) -> None:
+        """Makes ``read`` return as if the child had ended. Any thread may call it, at any time."""
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RD)
+
     def end(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+        # It may not lead a group yet.
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(OSError):
+                kill(self.pid, signal.SIGKILL)
         self.let_go()
         # The program may reap every child itself, as gunicorn does.
         with contextlib.suppress(ChildProcessError):
@@ -86,23 +97,43 @@ def _states_in(group: int) -> Iterator[str]:
                 yield state.decode()
 
 
-def _fork() -> int:
+class _Forking(SharedState):
+    """Silences a worker's descriptors in preheat's fork hook, which runs before those that were registered later."""
+
+    def __init__(self) -> None:
+        # By the thread that forks.
+        self.kept: dict[int, Collection[int]] = {}
+
+    def after_fork(self) -> None:
+        kept, self.kept = self.kept.get(threading.get_ident()), {}
+        if kept is not None:
+            _silence_descriptors(but=kept)
+
+
+def _fork(keep: Collection[int]) -> int:
     # GNU OpenMP in the child would wait for ever for this thread's pool. The parent makes a new one when it needs it.
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
     # Python warns that the child may meet another thread's lock. The parent ends a child that hangs.
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=__name__)
-    return os.fork()
+    kept = _Forking.get().kept
+    kept[threading.get_ident()] = keep
+    try:
+        return os.fork()
+    finally:
+        del kept[threading.get_ident()]
 
 
 def _isolate(lifeline: int, channel: int) -> None:
     # The program's garbage is the parent's to finalise.
     gc.freeze()
+    fence.hold_other_threads()
     os.setpgid(0, 0)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # Again, since a fork hook may have opened more.
     _silence_descriptors(but=(lifeline, channel))
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)

@@ -20,7 +20,7 @@ from typing import NoReturn
 
 from preheat.compat import evaluator
 
-# The code may be waiting for a thread that the fork left behind.
+# Behind the fence, in all. The code may be waiting for a thread that the fork left behind.
 _MOST_SECONDS = 30
 _MOST_BYTES_COPIED = 2**29
 _MAP_FIXED = 0x10
@@ -50,6 +50,19 @@ def unshare_memory() -> bool:
     return True
 
 
+def hold_other_threads() -> None:
+    """Stops the threads that the program's fork hooks have started, such as exporters, if they reach outside."""
+    others = sys._current_frames().keys() - {threading.get_ident()}
+
+    def hold(event: str, _: object) -> None:
+        if event.startswith(_OUTWARD) and threading.get_ident() in others:
+            threading.Event().wait()
+
+    if others:
+        evaluator.never_compile(hold.__code__, below=True)
+        sys.addaudithook(hold)
+
+
 class Fence:
     """``stop`` is called, with the fence down, when the code behind it reaches outside."""
 
@@ -58,20 +71,21 @@ class Fence:
         self._limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._fenced_thread: int | None = None
         self._is_hooked = False
+        self._seconds_left: float = _MOST_SECONDS
 
     def put_up(self) -> None:
         if not self._is_hooked:
             self._is_hooked = True
             evaluator.never_compile(self._audit.__code__, below=True)
             sys.addaudithook(self._audit)
-        signal.alarm(_MOST_SECONDS)
+        signal.setitimer(signal.ITIMER_REAL, self._seconds_left)
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, self._limits[1]))
         self._fenced_thread = threading.get_ident()
 
     def take_down(self) -> None:
         self._fenced_thread = None
         resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)
-        signal.alarm(0)
+        self._seconds_left = signal.setitimer(signal.ITIMER_REAL, 0)[0] or self._seconds_left
 
     def _audit(self, event: str, _: object) -> None:
         if self._fenced_thread and event.startswith(_OUTWARD) and self._fenced_thread == threading.get_ident():

@@ -11,33 +11,42 @@ from preheat.runtime.serve.frame_state import FrameState
 
 _MOST_WORKERS = 32
 _MOST_FAILURES = 3
+_MISFIT = "the entry that its worker has stored does not fit it here; `preheat why` says what differs"
 
 
 class History:
     def __init__(self) -> None:
         self.is_closed = False
+        # Dynamo gave the frame up in a worker that had only a copy of it. That is not stored, so it is kept here.
+        self.is_abandoned = False
+        self._was_offered = False
         self._ended = self._stored = self._failures = 0
         self._served: set[Hashable] = set()
-        self._lost: set[Hashable] = set()
+        self._retried: set[Hashable] = set()
         self._hopeless: set[Hashable] = set()
+
+    def take_first_offer(self) -> bool:
+        is_first, self._was_offered = not self._was_offered, True
+        return is_first
 
     def allows(self, call: Hashable) -> bool:
         return not self.is_closed and call not in self._hopeless
 
     def note(self, call: Hashable, outcome: Outcome) -> str:
-        """Takes a worker's outcome. Returns why the call stays eager, or "" if it should hit now."""
-        why = outcome.why
+        """Takes a worker's outcome. Returns what to warn of, or "" if there is nothing."""
+        ending, why = outcome.ending, outcome.why
         self._ended += 1
-        self._stored += outcome.ending is Ending.STORED
-        self._failures += outcome.ending in (Ending.FAILED, Ending.LOST)
-        if outcome.ending is Ending.FOUND and call in self._served:
-            why = "the entry that its worker has stored does not fit it here; `preheat why` says what differs"
-        # The cause of a kill is often elsewhere, so that call gets a second worker.
-        if outcome.ending is Ending.LOST and call not in self._lost:
-            self._lost.add(call)
-        else:
-            (self._hopeless if why else self._served).add(call)
-        self.is_closed |= outcome.ending is Ending.IMPOSSIBLE or self._failures >= _MOST_FAILURES
+        self._stored += ending is Ending.STORED
+        self._failures += ending in (Ending.FAILED, Ending.LOST)
+        self.is_abandoned |= ending is Ending.ABANDONED
+        self.is_closed |= ending is Ending.IMPOSSIBLE or self._failures >= _MOST_FAILURES
+        if ending is Ending.FOUND and outcome.had_copy and call in self._served:
+            why = _MISFIT
+        # The cause of a kill is often elsewhere, so that call gets a second worker too.
+        if ending in (Ending.LOST, Ending.TOO_EARLY) and call not in self._retried:
+            self._retried.add(call)
+            return why if ending is Ending.LOST else ""
+        (self._hopeless if why else self._served).add(call)
         return why
 
     def exhausted(self, most_variants: int) -> str:
@@ -55,5 +64,8 @@ class Histories(State):
     def of(self, state: FrameState, key: str) -> History:
         return self._all.setdefault(state, {}).setdefault(key, History())
 
-    def states(self) -> list[FrameState]:
-        return [state for reference in self._all.keyrefs() if (state := reference()) is not None]
+    def look_again(self) -> None:
+        """Has every call that was left to eager looked up, and offered to a worker, once more."""
+        for reference in self._all.keyrefs():
+            if (state := reference()) is not None:
+                state.look_again()

@@ -16,6 +16,10 @@ class Ending(enum.StrEnum):
     FAILED = "failed"
     # No call of this frame will fare better.
     IMPOSSIBLE = "impossible"
+    # Tracing it would import one of the program's modules, which the eager call has done by now.
+    TOO_EARLY = "too early"
+    # Dynamo gave it up, in a worker that had only a copy of the call.
+    ABANDONED = "abandoned"
     # The parent concludes this, for a worker that was killed or has hung.
     LOST = "lost"
 
@@ -23,3 +27,5 @@ class Ending(enum.StrEnum):
 class Outcome(Struct, frozen=True):
     ending: Ending
     why: str = ""
+    # Whether the call was handed to a new Python.
+    had_copy: bool = False

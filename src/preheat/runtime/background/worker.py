@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import msgspec
 import torch
@@ -14,9 +15,10 @@ from preheat import process
 from preheat.compat import dynamo_if_loaded, evaluator, memory_file
 from preheat.compat.evaluator import Verdict
 from preheat.counters import Outcome as Served
-from preheat.entry.records import Entry
+from preheat.entry.digest import ContentDigest
+from preheat.entry.records import Action, Declined, Entry, Record
 from preheat.errors import NotReplayable, PreheatWarning
-from preheat.host import events
+from preheat.host import events, stores
 from preheat.process import State
 from preheat.profile import live
 from preheat.runtime.background import fence
@@ -26,6 +28,7 @@ from preheat.runtime.serve.answers import Answer, Miss
 from preheat.runtime.serve.arrival import Arrival, CompileOptions
 from preheat.runtime.serve.policies import Compile
 from preheat.runtime.serve.region import Region
+from preheat.store.cache import Cache, CacheView
 from preheat.store.journal import Event
 
 _LONGEST_REASON = 300
@@ -46,20 +49,49 @@ class _EntriesInUse(State):
         self.count += key.startswith(Entry.kind)
 
 
+class _WithoutDoubts(CacheView):
+    """Drops what Dynamo concludes from failing on a copy of a call. The cause may be something that the copy lacks."""
+
+    def __init__(self, inner: Cache) -> None:
+        super().__init__(inner)
+        self.abandoned: list[Entry] = []
+
+    def publish(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes], share: bool = True) -> str:
+        if isinstance(record, Entry) and record.action is not Action.RUN and record.body:
+            self.abandoned.append(record)
+        elif not isinstance(record, Declined):
+            return self.inner.publish(lookup, record, blobs, share)
+        return ""
+
+
 class _Worker(Region):
     """A region that ends the process instead of running the first frame, unless that is needed to reach others."""
 
-    def __init__(self, call: FrameCall, channel: int, may_run: bool) -> None:
-        policy = _CompileForParent()
-        super().__init__(CompileOptions(call.options), lambda: policy)
+    def __init__(self, call: FrameCall, channel: int, has_copy: bool) -> None:
+        policy, cache = _CompileForParent(), stores.current()
+        self._view = _WithoutDoubts(cache) if has_copy and cache else None
+        super().__init__(CompileOptions(call.options), lambda: policy, lambda: self._view or cache)
+        # Imported only in a worker, since it brings in the whole hand-over.
+        from preheat.runtime.background.handover.modules import is_programs_own
+
+        self._is_programs_own = is_programs_own
         self._channel = channel
-        self._may_run = may_run
+        self._has_copy = has_copy
         self._fence = fence.Fence(_finish)
         self._has_told = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        """Ends the worker before it runs one of the program's modules. Dynamo imports for real, with the fence down."""
+        if self._is_programs_own(name, path):
+            if not self._has_told:
+                _tell(self._channel, Outcome(Ending.TOO_EARLY, f"it imports {name} as it runs"))
+            _finish()
 
     def serve(self, arrival: Arrival) -> Verdict:
         self._fence.take_down()
         answer = super().serve(arrival) if self._has_told else self._serve_first(arrival)
+        if arrival.state.at_limit:
+            _finish()
         # Uploads cannot go on behind the fence.
         process.flush()
         self._fence.put_up()
@@ -79,15 +111,17 @@ class _Worker(Region):
             _finish()
         faults = [str(it.message).removeprefix("preheat: ") for it in caught if it.category is PreheatWarning]
         outcome = _outcome(entries.count > 0, reported, faults)
-        _tell(self._channel, outcome)
+        if self._view and self._view.abandoned:
+            cause = next((each.reason for each in self._view.abandoned[0].breaks), "it gave no reason")
+            outcome = Outcome(Ending.ABANDONED, f"Dynamo gave it up ({cause}), so only what it calls can be compiled")
+        _tell(self._channel, msgspec.structs.replace(outcome, had_copy=self._has_copy))
         self._has_told = True
-        if outcome.why or not (self._may_run and _leads_on(answer) and fence.unshare_memory()):
+        if outcome.why or self._has_copy or not (_leads_on(answer) and fence.unshare_memory()):
             _finish()
         return answer
 
     def run(self, call: FrameCall) -> NoReturn:
-        # Opened now, since the callback asks for it while the fence is up.
-        self.cache()
+        sys.meta_path.insert(0, self)
         try:
             self._fence.put_up()
             evaluator.eval_frame.set_eval_frame(self)
@@ -106,11 +140,13 @@ def _leads_on(answer: Verdict) -> bool:
 def _outcome(has_entry: bool, reported: list[Event], faults: list[str]) -> Outcome:
     if has_entry:
         return Outcome(Ending.FOUND if all(it.outcome == Served.DIRECT_HIT for it in reported) else Ending.STORED)
+    if faults:
+        return Outcome(Ending.FAILED, faults[-1])
     if unstored := next((it.unstored for it in reported if it.unstored), ""):
         return Outcome(Ending.IMPOSSIBLE, f"what it compiles to cannot be stored, since {unstored}")
     if any(it.outcome == Served.EAGER_FALLBACK for it in reported):
         return Outcome(Ending.BAD_CALL, "no stored graph fits it, and there is no C++ compiler here")
-    return Outcome(Ending.FAILED, faults[-1] if faults else "Dynamo made no variant for it")
+    return Outcome(Ending.BAD_CALL, "Dynamo made no variant for it")
 
 
 def _failure(error: Exception) -> Outcome:
@@ -142,11 +178,13 @@ def gpu_in_use() -> int | None:
 def work(arrival: Arrival, channel: int, gpu: int | None) -> None:
     """Compiles the frame that has arrived, in a fork of its process. The outcome is written to ``channel``."""
     try:
+        # Under -W error, torch's own warnings would end the compile.
+        warnings.simplefilter("ignore")
         # One compiler at a time leaves cores to the program, and keeps every process in the worker's group.
         dynamo_if_loaded.compile_on_one_thread()
         call = FrameCall.of(arrival)
         if not torch.cuda._is_in_bad_fork():
-            _Worker(call, channel, may_run=True).run(call)
+            _Worker(call, channel, has_copy=False).run(call)
         _move_to_new_python(call, channel, gpu)
     except Exception as error:
         _tell(channel, _failure(error))
@@ -176,11 +214,12 @@ def work_on_file(descriptor: str, channel: str) -> NoReturn:
     from preheat.runtime.background import handover
 
     try:
+        warnings.simplefilter("ignore")
         os.set_inheritable(int(channel), False)
         with open(int(descriptor), "rb") as file:
             data = file.read()
         with handover.read(data) as call:
-            _Worker(call, int(channel), may_run=False).run(call)
+            _Worker(call, int(channel), has_copy=True).run(call)
     except Exception as error:
         _tell(int(channel), _failure(error))
     _finish()

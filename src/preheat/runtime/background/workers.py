@@ -14,6 +14,7 @@ import msgspec
 from preheat import notices, settings
 from preheat.process import State
 from preheat.runtime.background.child import Child
+from preheat.runtime.background.history import Histories
 from preheat.runtime.background.outcome import Ending, Outcome
 from preheat.runtime.serve.eager.follower import Follower
 
@@ -23,7 +24,7 @@ _GRACE_SECONDS = 10.0
 _SECONDS_BETWEEN_CHECKS = 2.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     child: Child
     # Calls with the same ``kind`` differ in sizes and numbers alone.
@@ -32,6 +33,11 @@ class Job:
     is_wanted: Callable[[], bool]
     # Is called on the supervising thread.
     on_end: Callable[[Outcome], None]
+    is_cancelled: bool = False
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        self.child.interrupt()
 
 
 class Workers(State):
@@ -93,12 +99,14 @@ class Workers(State):
 
 def _see_through(job: Job) -> None:
     try:
-        outcome = _outcome_of(job.child) if job.is_wanted() else None
+        outcome = _outcome_of(job.child) if job.is_wanted() and not job.is_cancelled else None
     finally:
         job.child.end()
-    if outcome is not None:
+    if outcome is not None and not job.is_cancelled:
         Follower.get().look_at_all()
         job.on_end(outcome)
+    # Calls that found no room are offered again.
+    Histories.get().look_again()
 
 
 def _outcome_of(child: Child) -> Outcome:
@@ -120,7 +128,7 @@ def _outcome_of(child: Child) -> Outcome:
 def wait(timeout: float | None = None) -> bool:
     """Waits until no background compile is pending, and returns True. Returns False after ``timeout`` seconds.
 
-    The next call that needs a new entry then finds it.
+    What the workers have stored is found by the next call. One that found no room for a worker starts it then.
     """
     workers = Workers.get()
     is_idle = workers.until_idle(timeout)

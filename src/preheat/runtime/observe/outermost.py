@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +65,15 @@ class _OfThread(threading.local):
     is_eager = False
     # Only rises, so that it can be compared across several calls.
     eager_notes = 0
+    # Whether a frame of this call has hit after earlier misses.
+    is_changing_over = False
+    # Each is told whether the call returned.
+    endings: tuple[Callable[[bool], None], ...] = ()
+
+    def end(self, has_returned: bool) -> None:
+        endings, self.endings = self.endings, ()
+        for ending in endings:
+            ending(has_returned)
 
 
 class Outermost(SharedState):
@@ -76,6 +85,25 @@ def current() -> OuterCall | None:
     """Returns this thread's outermost call, or None if there is none whose arguments can be named."""
     fields = Outermost.get().of_thread.call
     return OuterCall(*fields) if fields and fields[0] is not None else None
+
+
+def at_end(ending: Callable[[bool], None]) -> None:
+    """Tells ``ending`` whether this thread's outermost call returns or raises. With no such call, it does so now."""
+    thread = Outermost.get().of_thread
+    thread.endings += (ending,)
+    if thread.call is None:
+        thread.end(True)
+
+
+def is_changing_over() -> bool:
+    return Outermost.get().of_thread.is_changing_over
+
+
+def note_change_over() -> None:
+    thread = Outermost.get().of_thread
+    if thread.call is not None:
+        thread.is_changing_over = True
+        at_end(lambda _: setattr(thread, "is_changing_over", False))
 
 
 def note_eager() -> None:

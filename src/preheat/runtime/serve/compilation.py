@@ -23,6 +23,7 @@ from preheat.replay.lookup import Explanation, Query
 from preheat.runtime.serve import faults, guidance, misses, search, variants
 from preheat.runtime.serve.answers import Answer, Eager, Found, Miss, Ready
 from preheat.runtime.serve.arrival import Arrival
+from preheat.runtime.serve.eager import repeats
 
 
 class Sharing(NamedTuple):
@@ -64,6 +65,9 @@ def compile_or_await(arrival: Arrival, miss: Miss) -> Answer:
         traced = arrival.options.compiler.trace(found.query, arrival.dynamo_args, arrival.is_top, request)
         _adopt(arrival, found, request, traced)
         report(arrival, traced, why, wanted_compile=True)
+    if traced.is_bad_call:
+        # Dynamo would skip the frame for good.
+        return repeats.for_these_values(Eager(verdict.once(traced.verdict), is_miss=False), arrival.frame)
     if not verdict.is_at_limit(traced.verdict):
         return Ready(traced.verdict)
     # Dynamo would keep the frame from the callback for good. Its calls could then neither hit nor be counted.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import NamedTuple
 
 from preheat.entry.records import Body
@@ -129,8 +129,16 @@ class FrameState:
                 self._missed.add(call)
         return is_new
 
-    def has_missed(self, call: Hashable) -> bool:
-        return call in self._missed
+    @property
+    def has_missed(self) -> bool:
+        return bool(self._missed)
+
+    def has_variants_beyond(self, keys: Container[str]) -> bool:
+        """Returns whether any variant here is not the entry of one of these keys."""
+        return self.has_traced or any(key not in keys for key in self._served.copy())
+
+    def leave_to_follower(self, key: str) -> None:
+        self._followed.setdefault(key, frozenset())
 
     def served_bodies(self) -> list[Body]:
         with self.lock:

@@ -17,6 +17,7 @@ from preheat.host import stores
 from preheat.notices import warn_once
 from preheat.replay import frames
 from preheat.replay.lookup import Candidate, Explanation
+from preheat.runtime.observe import outermost
 from preheat.runtime.serve import faults, misses, search, variants
 from preheat.runtime.serve.answers import EAGER, NEVER_COMPILE, Answer, Hit, Miss, Ready, Skip
 from preheat.runtime.serve.arrival import Arrival
@@ -97,18 +98,19 @@ class RunEagerly(Policy):
     def on_hit(self, arrival: Arrival, hit: Hit) -> Verdict:
         # So that the frame's other entries are at hand before a call needs them.
         Follower.get().watch(arrival, hit.candidate.entry.code, has_missed=False)
+        if arrival.state.has_missed:
+            outermost.note_change_over()
         return super().on_hit(arrival, hit)
 
     def decide(self, arrival: Arrival, miss: Miss) -> Answer:
-        if self.report(arrival, miss):
-            faults.or_warn(lambda: Follower.get().send_call(arrival.cache))
+        self.report(arrival, miss)
+        faults.or_warn(lambda: Follower.get().send_call(arrival.cache))
         return EAGER
 
-    def report(self, arrival: Arrival, miss: Miss) -> bool:
-        """Reports a miss, and returns True, unless this kind of call has missed before."""
-        if is_new := arrival.state.note_miss(frames.call_signature(arrival.frame)):
+    def report(self, arrival: Arrival, miss: Miss) -> None:
+        """Reports a miss, unless this kind of call has missed before."""
+        if arrival.state.note_miss(frames.call_signature(arrival.frame)):
             misses.report_untraced(arrival, miss, Outcome.EAGER_FALLBACK)
-        return is_new
 
 
 class WithoutCompiler(RunEagerly):

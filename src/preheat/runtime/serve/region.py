@@ -23,6 +23,7 @@ from preheat.runtime.serve.answers import Eager, Hit, Miss, Ready, Skip
 from preheat.runtime.serve.arrival import Arrival, CompileOptions
 from preheat.runtime.serve.eager import repeats
 from preheat.runtime.serve.eager.follower import Follower
+from preheat.runtime.serve.eager.repeats import Repeat
 from preheat.runtime.serve.frame_state import FrameState
 from preheat.runtime.serve.policies import Policy
 from preheat.runtime.serve.turn import Turn
@@ -64,7 +65,7 @@ class Region:
     def __call__(self, frame: Frame, cache_entry: Any, kept_by_evaluator: dict[Any, Any]) -> Verdict:
         state: FrameState | None = kept_by_evaluator.get(self._state_key)
         if state is not None and state.repeats and (remembered := self._remembered(state, frame)):
-            return _run(remembered)
+            return _run(remembered.answer)
         code, dynamo_args = frame.f_code, (cache_entry, kept_by_evaluator)
         if known_code.is_never_compiled(frame):
             return verdict.skip(always=True)
@@ -86,19 +87,21 @@ class Region:
             dynamo_if_loaded.note_origin(answer.guarded_code.code, code)
         return answer
 
-    def _remembered(self, state: FrameState, frame: Frame) -> Eager | None:
-        with torch._C.DisableTorchFunction():
-            repeat = state.repeats.get(repeats.key_of(frame))
-            return repeat.answer if repeat and repeat.holds(frame, (self.policy(), settings.current())) else None
+    def _remembered(self, state: FrameState, frame: Frame) -> Repeat | None:
+        try:
+            with torch._C.DisableTorchFunction():
+                repeat = state.repeats.get(repeats.key_of(frame))
+                return repeat if repeat and repeat.holds(frame, (self.policy(), settings.current())) else None
+        except Exception:  # An argument may refuse to be read in any way. Its call is then looked up.
+            return None
 
     def is_repeated_miss(self, frame: Frame) -> bool:
         """Returns whether a frame is known to miss, so that the evaluator need not try its variants."""
         state = self._states.get(id(frame.f_code))
-        # A remembered miss knows the stored entries, and not what was traced here.
         if state is None or state.has_traced or not state.repeats:
             return False
-        remembered = self._remembered(state, frame)
-        return remembered is not None and remembered.is_miss
+        repeat = self._remembered(state, frame)
+        return repeat is not None and repeat.covers_variants and repeat.answer.is_miss
 
     def _state_in(self, kept_by_evaluator: dict[Any, Any], code: CodeType) -> FrameState:
         key = self._state_key
@@ -123,7 +126,9 @@ def _remember(arrival: Arrival, miss: Miss, eager: Eager, policy: Policy) -> Non
         Follower.get().watch(arrival, miss.query.code, eager.is_miss)
         if not miss.is_doubtful:
             with torch._C.DisableTorchFunction():
-                repeat = repeats.of(miss, eager, (policy, settings.current()), arrival.started)
+                listed = {each.key for each in miss.candidates.all} if miss.candidates else ()
+                covers_variants = not arrival.state.has_variants_beyond(listed)
+                repeat = repeats.of(miss, eager, (policy, settings.current()), arrival.started, covers_variants)
                 arrival.state.remember(repeats.key_of(arrival.frame), repeat, arrival.started)
 
     # Any fault in these entries has been reported by the lookup.

@@ -10,6 +10,7 @@ from preheat.entry.records import Action
 from preheat.errors import StoreError
 from preheat.replay import collector, lookup, variant, verdict
 from preheat.replay.lookup import Candidate, Candidates
+from preheat.runtime.observe import outermost
 from preheat.runtime.serve import faults
 from preheat.runtime.serve.answers import Answer, Found, Hit, Miss, Ready, Skip
 from preheat.runtime.serve.arrival import Arrival
@@ -89,6 +90,9 @@ class _Search:
     def among_all(self, max_listing_age: float) -> Answer | None:
         arrival, may_fetch = self._arrival, False
         if arrival.cache is not None and not arrival.state.is_full:
+            if max_listing_age and outermost.is_changing_over():
+                # The frames past a graph break are new to a process that has been serving for a while.
+                arrival.state.leave_to_follower(arrival.identity.key)
             self._candidates, may_fetch = arrival.state.candidates(arrival.cache, arrival.identity.key, max_listing_age)
         if answer := self._first_fit() or self._readmitted():
             return answer

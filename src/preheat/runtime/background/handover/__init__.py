@@ -2,6 +2,7 @@
 
 The new process gets all that a trace can look at, less the values of large tensors. Whatever does not arrive whole is a
 ``Placeholder`` there. An entry checks the type of each object that its trace saw, so the worst outcome is a miss.
+A frame that Dynamo gives up on there gets no entry.
 
 The bytes are a series of pickles. The first holds the search path, the outline of the program's modules and the
 libraries to import. Each later one is a step, which takes effect as it is loaded.

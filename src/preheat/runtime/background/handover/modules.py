@@ -76,13 +76,18 @@ class Modules:
         return [name for name in self.libraries if name.partition(".")[0] in packages and "__main__" not in name]
 
 
+def is_programs_own(name: str, path: Any = None) -> bool:
+    """Returns whether importing a module, from a package's ``path``, would run one of the program's files."""
+    spec = PathFinder.find_spec(name, path)
+    return bool(spec and spec.origin and not _is_library_file(name, spec.origin))
+
+
 class _ProgramGuard:
     """Keeps a module of the program from being run, where the traced code is the first to import it."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> None:
-        spec = PathFinder.find_spec(name, path)
-        if spec is not None and spec.origin and not _is_library_file(name, spec.origin):
+        if is_programs_own(name, path):
             raise NotReplayable(f"it imports {name} as it runs; import that module before the first call")
 
 

@@ -19,6 +19,7 @@ from preheat.errors import PreheatWarning
 from preheat.notices import logger
 from preheat.process import State
 from preheat.profile import missed
+from preheat.profile.histogram import Signature
 from preheat.profile.missed import MissedCall
 from preheat.replay.devices import machine
 from preheat.runtime.observe import outermost
@@ -33,7 +34,7 @@ _LONGEST_PAUSE = 5.0
 _PAUSE_PER_SECOND = 0.05
 # A frame is followed for this long after its last miss.
 _PATIENCE = 600.0
-# For each function. Two sizes make a dimension dynamic, so a builder needs few of them.
+# For each function and manner of calling it. Two sizes make a dimension dynamic, so a builder needs few of them.
 _MOST_SENT = 64
 
 
@@ -68,7 +69,7 @@ class Watch:
 
 class Follower(State):
     def __init__(self) -> None:
-        self._sent: dict[str, set[str]] = {}
+        self._sent: dict[tuple[str, str], set[Signature]] = {}
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -87,23 +88,29 @@ class Follower(State):
             if (watch := watches.get(key)) is None or watch.cache is not cache:
                 watch = watches[key] = Watch(arrival.state, cache, key, code)
             if has_missed:
-                watch.until = now + _PATIENCE
-                if watch.due is None:
+                is_idle, watch.until = watch.until < now, now + _PATIENCE
+                if is_idle or watch.due is None:
                     watch.since = watch.due = now
             if watch.due is not None:
                 self._wake()
         return watch
 
     def send_call(self, cache: Cache | None) -> None:
-        """Sends the sizes of this thread's outermost call, which has missed, unless they were sent before."""
+        """Sends the sizes of this thread's outermost call, which has missed, if it returns and was not sent before."""
         if cache is None or cache.keeps_nothing or not settings.current().record or not (call := outermost.current()):
             return
-        sent, record = self._sent.setdefault(call.lookup, set()), MissedCall.of(call.manner, call.signature)
-        if len(sent) < _MOST_SENT and repr(record) not in sent:
-            sent.add(repr(record))
-            with self._changed:
-                self._errands.append(functools.partial(missed.send, cache, call.lookup, record))
-                self._wake()
+        # Read now, since the call may change its arguments.
+        lookup, record = call.lookup, MissedCall.of(call.manner, call.signature)
+        sent = self._sent.setdefault((lookup, record.manner), set())
+
+        def send(has_returned: bool) -> None:
+            if has_returned and len(sent) < _MOST_SENT and record.signature not in sent:
+                sent.add(record.signature)
+                with self._changed:
+                    self._errands.append(functools.partial(missed.send, cache, lookup, record))
+                    self._wake()
+
+        outermost.at_end(send)
 
     def look_at_all(self) -> None:
         """Looks, on the caller's thread, at the entries of every frame that has missed lately."""

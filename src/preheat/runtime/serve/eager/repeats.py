@@ -6,10 +6,10 @@ remembered miss holds one failed guard for each entry, which is tried again at e
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 import time
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +22,10 @@ from preheat.replay.guards import obstacles
 from preheat.replay.guards.obstacles import Obstacle
 from preheat.runtime.serve.answers import Eager, Miss
 
-_MAX_INPUTS = 64
 # A miss is remembered for this many times as long as its lookup took, so that lookups take little of the time.
 _LOOKUPS_PER_LIFE = 100
 _SHORTEST_LIFE = 1.0
 _LONGEST_LIFE = 60.0
-_NESTING = (list, tuple, dict)
 _PLAIN = frozenset({bool, int, float, str})
 # Looked up once, since every repeated miss needs them.
 _Tensor, _is_grad_enabled, _is_inference_on = torch.Tensor, torch.is_grad_enabled, torch.is_inference_mode_enabled
@@ -37,10 +35,12 @@ _is_autocast_on, _count_function_modes = torch._C._is_any_autocast_enabled, torc
 def key_of(frame: Frame) -> tuple[Any, ...]:
     """Returns what calls must share to count as repeats: modes, sizes, types, and the models and functions given."""
     key: list[Any] = [_is_grad_enabled(), _is_inference_on(), _is_autocast_on(), _count_function_modes()]
-    for value in _inputs(frame):
+    for value in frames.inputs(frame):
         kind = type(value)
         if issubclass(kind, _Tensor):
             key += value.dtype, None if value.is_nested else value.shape
+        elif kind is frames.Names:
+            key.append(value)
         elif kind is types.MethodType:
             key += id(value.__self__), id(value.__func__)
         else:
@@ -50,16 +50,19 @@ def key_of(frame: Frame) -> tuple[Any, ...]:
 
 
 def plain_values(frame: Frame) -> tuple[Any, ...]:
-    """Returns the numbers, flags and strings among a frame's inputs."""
-    return tuple([value for value in _inputs(frame) if type(value) in _PLAIN])
+    """Returns the numbers, flags and strings among a frame's inputs, and which of its modules are training."""
+    values = [_training(it) if issubclass(type(it), torch.nn.Module) else it for it in frames.inputs(frame)]
+    return tuple([value for value in values if type(value) in _PLAIN])
 
 
-def _inputs(frame: Frame) -> Sequence[Any]:
-    values = list(frame.f_locals.values())
-    for value in values:
-        if issubclass(type(value), _NESTING):
-            return list(itertools.islice(frames.leaves(values), _MAX_INPUTS))
-    return values
+def for_these_values(answer: Eager, frame: Frame) -> Eager:
+    """Returns an answer that is repeated only for calls with this frame's plain values."""
+    values = plain_values(frame)
+    return dataclasses.replace(answer, only_while=lambda later: plain_values(later) == values)
+
+
+def _training(module: Any) -> Any:
+    return vars(module).get("training")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,8 @@ class Repeat:
     obstacles_stand: Callable[[Frame], bool] | None
     global_state: Any
     expiry: float
+    # Whether the obstacles rule out every loaded variant too. One that was traced here or evicted has none.
+    covers_variants: bool
 
     def holds(self, frame: Frame, terms: Hashable) -> bool:
         return (
@@ -85,15 +90,15 @@ class Repeat:
 def _obstacles(miss: Miss) -> list[Obstacle]:
     """Returns a failed guard of each entry that a call with the same key might yet fit."""
     query, stored = miss.query, miss.candidates.all if miss.candidates else ()
-    fixed = {id(each) for each in _inputs(query.frame) if type(each) is torch.Tensor and not each.is_nested}
+    fixed = {id(each) for each in frames.inputs(query.frame) if type(each) is torch.Tensor and not each.is_nested}
     bodies = (it.body for it in stored if it.entry.code == query.code and not it.shortfalls)
     found = (obstacles.find(body.guards, query.frame, query.fingerprints, fixed) for body in bodies if body)
     return list(filter(None, found))
 
 
-def of(miss: Miss, answer: Eager, terms: Hashable, started: float) -> Repeat:
+def of(miss: Miss, answer: Eager, terms: Hashable, started: float, covers_variants: bool) -> Repeat:
     """Returns a miss in the form that is remembered. Its lookup began at ``started``."""
     standing = obstacles.all_stand(found, miss.query.frame) if (found := _obstacles(miss)) else None
     now = time.perf_counter()
     life = min(max(_SHORTEST_LIFE, _LOOKUPS_PER_LIFE * (now - started)), _LONGEST_LIFE)
-    return Repeat(answer, terms, standing, evaluator.guards.GlobalStateGuard(), now + life)
+    return Repeat(answer, terms, standing, evaluator.guards.GlobalStateGuard(), now + life, covers_variants)
