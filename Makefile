@@ -2,16 +2,19 @@ PYTHON ?= python3
 # The version to develop on, and the one that `make test-torch` tests.
 BASE_TORCH = 2.13.0
 TORCH ?= 2.16.0
+# Another Python for that torch: a path, or a version that uv can find or fetch.
+TORCH_PYTHON ?=
 # What `make test-torch` runs: the tests that meet torch's insides, and a seeded share of the tables of programs.
-SAMPLE ?= 0.25
 TESTS ?= tests/programs tests/system/test_warm_start.py tests/system/test_fx.py tests/system/test_report.py \
 	tests/unit/compat tests/unit/fx tests/unit/record tests/unit/replay tests/unit/runtime \
 	--deselect tests/programs/test_hunt.py::test_hunt_finds_stale_hits_in_an_unsound_release
 
 BIN = .venv/bin
-OTHER = .venv-torch-$(TORCH)
+OTHER = .venv-torch-$(TORCH)$(if $(TORCH_PYTHON),-$(notdir $(TORCH_PYTHON)))
 # Tests take from a millisecond to minutes, so a worker that runs out of them takes some of another's.
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
+# Its argument is the share of the tables' programs that runs unless SAMPLE is given.
+sampled = --sample=$(or $(SAMPLE),$(1)) $(if $(SEED),--sample-seed=$(SEED))
 
 .PHONY: demo test test-fast hunt lint benchmark benchmark-all benchmark-gpu install-torch test-torch test-torch-all test-gpu
 
@@ -19,7 +22,7 @@ demo: .venv/has-demo
 	$(BIN)/python benchmarks/demo.py
 
 test: .venv/has-dev
-	$(BIN)/python $(PYTEST) --durations=30
+	$(BIN)/python $(PYTEST) --durations=30 $(call sampled,1)
 
 test-fast: .venv/has-dev
 	$(BIN)/python $(PYTEST) tests/unit
@@ -45,14 +48,14 @@ benchmark-gpu: $(if $(GPU_PYTHON),,$(OTHER)/has-demo)
 install-torch: $(OTHER)/has-all
 
 test-torch: $(OTHER)/has-all
-	$(OTHER)/bin/python $(PYTEST) --durations=30 --sample=$(SAMPLE) $(if $(SEED),--sample-seed=$(SEED)) $(TESTS)
+	$(OTHER)/bin/python $(PYTEST) --durations=30 $(call sampled,0.25) $(TESTS)
 
 test-torch-all: $(OTHER)/has-dev
 	$(OTHER)/bin/python $(PYTEST) --durations=30 --ignore tests/gpu
 
 # On a real GPU if there is one, and else on the stand-in. The tests share one compile, so they run in one process.
 test-gpu: $(if $(GPU_PYTHON),,$(OTHER)/has-all)
-	$(or $(GPU_PYTHON),$(OTHER)/bin/python) -m pytest --durations=10 tests/gpu
+	$(or $(GPU_PYTHON),$(OTHER)/bin/python) -m pytest --durations=10 tests/gpu $(if $(ONLY),-k '$(ONLY)')
 
 # pip chooses torch, as it would for a user; uv installs the rest, several times faster.
 $(BIN)/uv:
@@ -65,7 +68,7 @@ $(BIN)/uv:
 	@touch $@
 
 $(OTHER)/has-%: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OTHER)
+	$(BIN)/uv venv --quiet --allow-existing --python $(or $(TORCH_PYTHON),$(BIN)/python) $(OTHER)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(OTHER)/bin/python \
 		torch==$(TORCH) numpy pip pytest pytest-xdist --editable '.[$*]'
 	@touch $@
