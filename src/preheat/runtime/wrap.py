@@ -12,17 +12,14 @@ from typing import Any
 
 import torch
 
-from preheat.compat import dynamo_if_loaded, evaluator, version
+from preheat.compat import dynamo_if_loaded, evaluator
 from preheat.compat.stock import stock_compile
 from preheat.counters import Counters
-from preheat.errors import PreheatWarning
-from preheat.notices import warn_once
-from preheat.process import SharedState
 from preheat.record.passes import for_stock_compile
-from preheat.replay.identity.fingerprint import is_torch_name, name_of
+from preheat.replay.identity.fingerprint import is_torch_name
 from preheat.replay.report_hooks import ReportHooks
 from preheat.replay.trampoline import through_own_frame
-from preheat.runtime import pickling
+from preheat.runtime import fullgraph, pickling
 from preheat.runtime.compiled_module import CompiledModule
 from preheat.runtime.observe.calls import EntryFrame
 from preheat.runtime.observe.outermost import Outermost
@@ -30,6 +27,7 @@ from preheat.runtime.observe.rehearsers import Rehearsers
 from preheat.runtime.regions import STANCES, region_for
 from preheat.runtime.serve import known_code
 from preheat.runtime.serve.eager.shortcut import Shortcut
+from preheat.runtime.uncalled import Uncalled, expect_a_call
 
 _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl")
 
@@ -89,21 +87,6 @@ def _is_being_traced() -> bool:
     )
 
 
-def _is_kept_from_dynamo() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack() or dynamo_if_loaded.setting("disable"))
-
-
-def _require_a_variant(top: EntryFrame | None, entry: Any) -> None:
-    """Raises as torch does if a call under ``fullgraph=True`` has run without being compiled."""
-    # Another way in, such as a module's own __call__, may have been compiled with the function inside it.
-    is_own_frame = top is not None and getattr(entry, "__func__", entry) in (top.function, torch.nn.Module.__call__)
-    if top and is_own_frame and version.RELEASE >= (2, 13) and not evaluator.loaded_variants(top.function.__code__):
-        problem = (
-            f"Dynamo skips {top.function.__qualname__}, as it does a generator or code that is marked to be skipped"
-        )
-        raise RuntimeError(f"torch.compile with fullgraph=True found no compiled frames. {problem}")
-
-
 def _reduce(compiled: weakref.ref[Any], protocol: int) -> tuple[Any, ...]:
     return pickling.reduced(compiled())
 
@@ -152,9 +135,9 @@ class Context:
             raise TypeError(f"torch.compile needs a function or a module, and got {type(target).__name__}")
         region, (entry, top) = self.region, _entry_point(target)
         set_eval_frame = evaluator.eval_frame.set_eval_frame
-        arguments, rehearsers, uncalled = region.options.arguments, Rehearsers.get(), _Uncalled.get().names
+        arguments, rehearsers, uncalled = region.options.arguments, Rehearsers.get(), Uncalled.get().names
         stock = functools.cache(lambda: stock_compile()(target, **for_stock_compile(copy.deepcopy(arguments))))
-        token, outer = _expect_a_call(target), Outermost.get().of_thread
+        token, outer = expect_a_call(target), Outermost.get().of_thread
         shortcut, was_eager = Shortcut(top, region.is_repeated_miss) if top else None, False
         is_fullgraph = is_unproven = bool(arguments.get("fullgraph"))
 
@@ -166,7 +149,7 @@ class Context:
                     uncalled.pop(token, None)
                 if dynamo_if_loaded.stance() not in STANCES or _is_being_traced():
                     return stock()(*args, **kwargs)
-                if is_fullgraph and _is_kept_from_dynamo():
+                if is_fullgraph and fullgraph.is_kept_from_dynamo():
                     return stock()(*args, **kwargs)
                 if dynamo_if_loaded.GRAPH_TREES in sys.modules:
                     dynamo_if_loaded.begin_step()
@@ -197,7 +180,7 @@ class Context:
                 was_eager = outer.is_eager
                 if is_unproven and not was_eager:
                     set_eval_frame(None)
-                    _require_a_variant(top, entry)
+                    fullgraph.require_a_variant(top, entry)
                     is_unproven = False
                 if is_outermost:
                     counters.eager_calls += was_eager
@@ -223,48 +206,3 @@ class Context:
             aot_compile=lambda inputs: stock().aot_compile(inputs),
         )
         return compiled
-
-
-def _expect_a_call(target: Any) -> object:
-    """Notes that a module or the user's own function is meant to run, and returns the key of that note.
-
-    A library's function is not noted: libraries compile functions in case they are needed.
-    """
-    owner = getattr(target, "__self__", target)
-    token = object()
-    if isinstance(owner, torch.nn.Module):
-        token = id(owner)
-        _Uncalled.get().names[token] = type(owner).__name__
-    elif "site-packages" not in getattr(getattr(target, "__code__", None), "co_filename", "site-packages"):
-        token = id(target.__code__)
-        _Uncalled.get().names[token] = name_of(getattr(target, "__func__", target)).removeprefix("__main__.")
-    return token
-
-
-class _Uncalled(SharedState):
-    """What was compiled and has not been called yet."""
-
-    def __init__(self) -> None:
-        self.names: dict[object, str] = {}
-
-    def after_fork_in_parent(self) -> None:
-        # The calls may all be made in the children, as under gunicorn's --preload.
-        self.names.clear()
-
-    def after_fork(self) -> None:
-        # One child among many may get no work.
-        self.names.clear()
-
-    def at_exit(self) -> None:
-        processes = sys.modules.get("multiprocessing")
-        if not self.names or hasattr(sys, "last_value") or (processes and processes.parent_process()):
-            return
-        try:
-            warn_once(
-                "never called",
-                f"{', '.join(sorted(set(self.names.values())))} was compiled but never called. A module's other "
-                "methods, such as generate() or encode(), call the original; "
-                "compile its forward, or use model.compile()",
-            )
-        except PreheatWarning as warning:
-            print(warning, file=sys.stderr)

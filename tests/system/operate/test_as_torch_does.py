@@ -74,6 +74,11 @@ def test_fullgraph_raises_where_nothing_was_compiled_but_not_for_a_miss(project)
                 compiled = compile(function, fullgraph=True)
                 with context, pytest.raises(RuntimeError, match="found no compiled frames"): compiled(data(4))
         same(preheat.compile(lambda x: x + 1, fullgraph=True, on_miss="eager")(data(4)), data(4) + 1)
+        class Net(nn.Module):
+            def forward(self, x): return x
+        fast = torch.compile(net := Net(), fullgraph=True)
+        net.forward = lambda x: Net.forward(net, x)
+        same(fast(data(4)), data(4))
     """).run()
 
 
