@@ -51,14 +51,14 @@ class Model(helpers.Base, label="model"):
     def __init__(self, config):
         super().__init__()
         self.config, self.lock, self.socket = config, threading.Lock(), socket.socket()
-        self.weight = self.tied = nn.Parameter(data(64, 64))
-        self.register_buffer("part", data(65, 65)[1:, 1:])
+        self.weight = self.tied = nn.Parameter(data(256, 256))
+        self.register_buffer("part", data(257, 257)[1:, 1:])
         self.inner = torch.compile(lambda x: x + 1)
     def step(self, x):
         y = getattr(helpers, self.config.act.value)(super().step(x)) * self.weight
         return self.inner(y) + self.tied * self.config.width + self.part
 def scaled(model, scale): return lambda x: model(x) * scale
-f, args = scaled(model := Model(Config()), 3), [data(64, 64).requires_grad_() * 2]
+f, args = scaled(model := Model(Config()), 3), [data(256, 256).requires_grad_() * 2]
 def expected(x): return ((x - 1).sin() * model.weight + 1 + model.weight * 64 + model.part) * 3
 --- helpers.py
 import abc
@@ -75,7 +75,7 @@ def sine(x): return x.sin()
 def test_own_model_hits_and_none_of_the_program_runs_in_the_worker(project):
     hand_over(project, SERVICE)
     assert (project.folder / "log").read_text() == "imported derived "
-    assert (project.folder / "call").stat().st_size < 64 * 64 * 4 * 2
+    assert (project.folder / "call").stat().st_size < 256 * 256 * 4
     assert served(project) == {"direct_hits": 1}
 
 
