@@ -5,6 +5,9 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
+import torch
+
 HELPERS = """
     import glob, signal, time
     def calls(): return preheat.stats().compiled_calls, preheat.stats().eager_calls
@@ -12,6 +15,9 @@ HELPERS = """
         stats = (open(file).read().rpartition(")")[2].split() + [file] for file in glob.glob("/proc/[0-9]*/stat"))
         return [int(it[-1].split("/")[2]) for it in stats if int(it[1]) == os.getpid()]
 """
+
+# A CUDA build refuses CUDA to every fork of the tests' server, even with no GPU. A worker is then a new Python.
+runs_in_a_fork = pytest.mark.skipif(torch.version.cuda is not None, reason="a worker with a copy runs no frame")
 
 
 def run(project, source, **options):
@@ -48,6 +54,7 @@ def test_first_call_imports_nothing_of_torch_s_even_where_dynamo_is_loaded(proje
     run(project, source, dynamo=False)
 
 
+@runs_in_a_fork
 def test_one_worker_goes_past_graph_breaks_and_trains(project):
     result = run(
         project,
@@ -174,6 +181,7 @@ def test_no_worker_is_forked_beside_another_thread_s_import_of_torch(project):
     )
 
 
+@runs_in_a_fork
 def test_worker_that_loops_behind_the_fence_is_ended_and_a_copy_s_failure_is_not_stored(project):
     result = run(
         project,
@@ -243,6 +251,7 @@ def test_failed_compile_is_not_repeated_and_a_bad_call_spoils_nothing(project):
         project,
         """
     import pytest
+import torch
     def breaks(x):
         print(end="")
         return x + 1

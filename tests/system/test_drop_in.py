@@ -108,7 +108,7 @@ def test_index_out_of_range_is_still_an_error_when_replayed(project):
         ("import time\ndef timed(graph): time.time()", "options={'post_grad_custom_post_pass': timed}", "module time"),
         pytest.param(
             *("f = lambda x: x + 1 + hash('name') % 1", "", "the value of an id() or a hash()"),
-            marks=pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo breaks the graph at hash()"),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo breaks the graph at hash()"),
         ),
         (
             "draw = torch.compiler.assume_constant_result(lambda n=iter(range(99)): next(n))\n"
