@@ -159,6 +159,7 @@ def test_error_in_a_frame_that_runs_eagerly_for_want_of_a_compiler_leaves_no_mod
     assert (run.served, run.report["traced"]) == ({"eager_fallbacks": 1}, 1) and "MODES True False" in run.stdout
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo breaks the graph at hash()")
 def test_machine_that_does_not_trace_says_why_a_frame_was_not_stored(project):
     source = """
         def f(x): return x + <<hash("name") % 1||1>>
