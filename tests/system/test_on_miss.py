@@ -1,5 +1,8 @@
 """What happens when no entry fits, and --check."""
 
+import pytest
+import torch
+
 PROGRAM = """
     def f(x): return x + 1
     def run(compile): return [compile(f)(data(n)) for n in ((4,), (5, 5, 4, 5))[VERSION]]
