@@ -208,7 +208,8 @@ def test_replayed_entry_checks_every_later_call(project):
             return results
     """).run()
     run = project.run(VERSION=1, compiler=False, on_miss="eager")
-    assert run.served == {"direct_hits": 1, "eager_fallbacks": 4}
+    # The call with the new step is of the same kind as the strided one, so it is not counted as another variant.
+    assert run.served == {"direct_hits": 1, "eager_fallbacks": 5} and run.report["eager_calls"] == 6
 
 
 def test_replayed_entry_keeps_no_model_alive(project):

@@ -71,15 +71,12 @@ def test_damage_costs_one_miss_then_heals(project, part, harm):
 
 def test_full_disk_costs_one_warning(project):
     project.write("""
-        import errno
+        import errno, io
         from preheat.store import directory
         def full(*args): raise OSError(errno.ENOSPC, "No space left on device")
         if VERSION:
-            class Filling:
-                def __init__(self, descriptor, mode): self.descriptor = descriptor
-                def __enter__(self): return self
-                def __exit__(self, *error): os.close(self.descriptor)
-                def write(self, data): full(os.write(self.descriptor, data[:10]))
+            class Filling(io.FileIO):
+                def write(self, data): full(super().write(data[:10]))
             directory.open = Filling
         def run(compile): return compile(lambda x: x + 1)(data(4)), compile(lambda x: x + 2)(data(4))
     """)

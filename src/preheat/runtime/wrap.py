@@ -55,13 +55,17 @@ def _has_traceable_frame(function: Any) -> bool:
     return not is_torch_name(home) and home.partition(".")[0] not in sys.stdlib_module_names | {"numpy", "preheat"}
 
 
+def _module_called_by(target: Any) -> Any:
+    if getattr(target, "__name__", None) in _MODULE_CALLS:
+        return getattr(target, "__self__", None)
+    return target if isinstance(target, torch.nn.Module) else None
+
+
 def _entry_point(target: Any) -> tuple[Any, EntryFrame | None]:
     """Returns what to call so that Dynamo meets a frame that it traces, and that frame."""
-    module: Any = target if isinstance(target, torch.nn.Module) else None
-    if getattr(target, "__name__", None) in _MODULE_CALLS:
-        module = getattr(target, "__self__", None)
-        if module is None:
-            return target, None
+    module = _module_called_by(target)
+    if module is None and getattr(target, "__name__", None) in _MODULE_CALLS:
+        return target, None
     first: Any = _unwrapped(module.forward) if module is not None else target
     if _has_traceable_frame(first):
         if module is None:
@@ -138,7 +142,8 @@ class Context:
         arguments, rehearsers, uncalled = region.options.arguments, Rehearsers.get(), Uncalled.get().names
         stock = functools.cache(lambda: stock_compile()(target, **for_stock_compile(copy.deepcopy(arguments))))
         token, outer = expect_a_call(target), Outermost.get().of_thread
-        shortcut, was_eager = Shortcut(top, region.is_repeated_miss) if top else None, False
+        shortcut = Shortcut(top, _module_called_by(target), region.is_repeated_miss) if top else None
+        was_eager = False
         is_fullgraph = is_unproven = bool(arguments.get("fullgraph"))
 
         def compiled(*args: Any, **kwargs: Any) -> Any:

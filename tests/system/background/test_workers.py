@@ -251,7 +251,6 @@ def test_failed_compile_is_not_repeated_and_a_bad_call_spoils_nothing(project):
         project,
         """
     import pytest
-import torch
     def breaks(x):
         print(end="")
         return x + 1

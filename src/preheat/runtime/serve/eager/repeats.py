@@ -38,7 +38,7 @@ def key_of(frame: Frame) -> tuple[Any, ...]:
     for value in frames.inputs(frame):
         kind = type(value)
         if issubclass(kind, _Tensor):
-            key += value.dtype, None if value.is_nested else value.shape
+            key += value.dtype, value.requires_grad, None if value.is_nested else value.shape
         elif kind is frames.Names:
             key.append(value)
         elif kind is types.MethodType:

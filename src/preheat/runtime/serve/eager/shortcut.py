@@ -28,9 +28,10 @@ class _Frame:
 
 
 class Shortcut:
-    """``is_repeat`` says whether a frame has missed before."""
+    """``module`` is the one whose ``forward`` the call leads to, if any. ``is_repeat`` says if a frame has missed."""
 
-    def __init__(self, top: EntryFrame, is_repeat: Callable[[Any], bool]) -> None:
+    def __init__(self, top: EntryFrame, module: Any, is_repeat: Callable[[Any], bool]) -> None:
+        self._module, self._forward = module, getattr(module, "forward", None)
         self._function = top.function
         self._owner = tuple(top.owner)
         self._is_repeat = is_repeat
@@ -51,6 +52,8 @@ class Shortcut:
         return types.FunctionType(inner, {}, closure=tuple(cells[name] for name in inner.co_freevars))
 
     def applies(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if self._module is not None and getattr(self._module, "forward", None) != self._forward:
+            return False
         function = self._function
         try:
             bind = self._bind
