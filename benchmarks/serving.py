@@ -105,7 +105,8 @@ def fleet(model: Mapping[str, str], eager: list[Reply]) -> None:
     print("Two servers with no compiler and one builder, sharing Redis")
     with contextlib.ExitStack() as stack:
         shared = {**model, **stack.enter_context(servers.redis_server())}
-        command = [sys.executable, "-m", "preheat", "build", "--watch", "service.py"]
+        # A real builder has a machine of its own. This one shares the servers' cores, so it gives way to them.
+        command = ["nice", "-n", "19", sys.executable, "-m", "preheat", "build", "--watch", "service.py"]
         environment = stack.enter_context(new_machine(shared))
         builder = stack.enter_context(
             subprocess.Popen(command, cwd=HERE, env=environment, stderr=subprocess.PIPE, text=True)

@@ -105,8 +105,10 @@ def plan(args: argparse.Namespace) -> None:
     """Show the variants that the profile calls for, and the share of calls that each covers"""
     from preheat.cli import profile_tables
     from preheat.profile import planner
+    from preheat.replay import collector
 
-    plans = [(it, planner.plan(it, settings.current().static_budget)) for it in _profiles(args)]
+    with collector.paused():
+        plans = [(it, planner.plan(it, settings.current().static_budget)) for it in _profiles(args)]
     if args.json:
         fields = ("frame", "inputs", "static", "calls", "share")
         listed = (

@@ -1,6 +1,6 @@
-"""Pauses Python's garbage collector while an entry is bound.
+"""Pauses Python's garbage collector during work that makes many small objects at once, such as binding an entry.
 
-Binding makes many small objects at once. They would set off a full collection, which takes longer than the binding.
+They would set off a full collection, which can take longer than the work.
 """
 
 from __future__ import annotations
