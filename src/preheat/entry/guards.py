@@ -31,6 +31,7 @@ class Hold(enum.IntEnum):
     IDENTITY = 1
     WEAK = 2  # By identity, without keeping a tensor or a model alive.
     VERSION = 3  # A registry: a dict that must not change at all.
+    CONTEXT = 4  # A tensor that wraps others, by the context that it is flattened to.
 
 
 class Pin(Struct, frozen=True, array_like=True, gc=False):

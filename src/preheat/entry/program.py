@@ -87,6 +87,13 @@ class Backward(Struct, frozen=True):
     mutates_inputs: bool
 
 
+class Part(Struct, frozen=True, array_like=True):
+    """An input of the flat graph: one of the caller's inputs, and the attributes that lead from it to a plain tensor."""
+
+    input: int
+    route: tuple[str, ...]
+
+
 class LeanProgram(Struct, frozen=True, tag="lean"):
     """Loaded by preheat alone. The forward returns write-backs, then outputs, then bases of views."""
 
@@ -100,6 +107,8 @@ class LeanProgram(Struct, frozen=True, tag="lean"):
     tokens: int
     without_autocast: bool
     grad_mode_after: bool | None
+    # Empty unless an input is a tensor subclass that wraps others.
+    parts: list[Part] = []
 
 
 class TorchProgram(Struct, frozen=True, omit_defaults=True, tag="torch"):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from preheat.record.graph.builder import BuiltGraph
 from preheat.record.guards.bytecode import input_names
+from preheat.replay import subclasses
 from preheat.replay.devices import machine
 from preheat.replay.tensors import copy_with_strides
 
@@ -22,7 +23,8 @@ def _copy(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     with torch.no_grad():
-        return copy_with_strides(value.detach()).detach().requires_grad_(value.requires_grad)
+        copied = subclasses.rebuilt(value, lambda plain: copy_with_strides(plain.detach()).detach())
+        return copied.requires_grad_(value.requires_grad)
 
 
 def _observe(call: Callable[..., Any], inputs: Sequence[Any], order: Sequence[int]) -> dict[str, Any]:
@@ -45,7 +47,15 @@ def _observe(call: Callable[..., Any], inputs: Sequence[Any], order: Sequence[in
             seeds = [torch.randn_like(each) for each in tracked]
             gradients = torch.autograd.grad(tracked, list(wanted.values()), seeds, allow_unused=True)
             seen |= {f"the gradient of input {index}": each for index, each in zip(wanted, gradients, strict=True)}
-    return seen
+    return {label: each for name, value in seen.items() for label, each in _taken_apart(name, value)}
+
+
+def _taken_apart(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if subclasses.is_wrapper(value):
+        for part, inner in subclasses.parts_of(value).items():
+            yield from _taken_apart(f"{part} of {name}", inner) if isinstance(inner, torch.Tensor) else ()
+    else:
+        yield name, value
 
 
 def _disagreement(stored: dict[str, Any], fresh: dict[str, Any]) -> str:

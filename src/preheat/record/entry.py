@@ -196,6 +196,7 @@ def _assemble(
         target=_target(action, guards, body, graph, trace, proof),
         created=int(time.time()),
         recorder=records.RECORDER,
+        requires=sorted(guards.requires),
         options=dict(query.options),
         ambient={name: value for name, value in query.ambient.items() if not (portable and name == ambient.THREADS)},
         inputs=_shown_inputs(guards, body.guards),

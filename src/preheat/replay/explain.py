@@ -14,9 +14,9 @@ import torch
 from preheat import wording
 from preheat.compat.evaluator import Frame
 from preheat.counters import Reason
-from preheat.entry.guards import Check, Guards, Hold, Parts, Probe
+from preheat.entry.guards import Check, Fact, Guards, Hold, Parts, Probe
 from preheat.errors import NotReplayable
-from preheat.replay.guards.bind import fact_fingerprint, pin_fingerprint, tensor_differences
+from preheat.replay.guards.bind import CONTEXT, fact_fingerprint, pin_fingerprint, tensor_differences
 from preheat.replay.guards.paths import Unreachable, Values, expression, imported_by, spelled
 from preheat.replay.identity.fingerprint import Fingerprinter, name_of
 from preheat.replay.identity.outline import MODULE_TABLES, ORDER, Outliner
@@ -77,11 +77,13 @@ class Comparison:
 
     def _inside(self, subject: str, old: Parts, new: Parts, live: Any, reason: Reason) -> Iterator[Difference]:
         code = live.__code__ if isinstance(live, types.FunctionType) else live
-        for name in dict.fromkeys([*new.parts, *old.parts]):
+        changed = [name for name in {**new.parts, **old.parts} if old.parts.get(name) != new.parts.get(name)]
+        for name in changed:
             before, now = old.parts.get(name), new.parts.get(name)
-            if before == now:
-                continue
-            if isinstance(code, types.CodeType) and name in _FUNCTION_PARTS:
+            if new.label == CONTEXT:
+                if name != CONTEXT or len(changed) == 1:
+                    yield from self.of(f"{name} of {subject}", before, now, reason)
+            elif isinstance(code, types.CodeType) and name in _FUNCTION_PARTS:
                 named = new.label if code is not live else self._function_name(code) or new.label
                 yield Difference(Reason.CODE, f"{_FUNCTION_PARTS[name].format(named)} ({place(code)})")
             elif new.label.startswith("class "):
@@ -122,6 +124,7 @@ class _Explainer:
         self.comparison = comparison
         self.fingerprints = comparison.fingerprints
         self.outliner = Outliner(self.fingerprints, guards.names)
+        self.observed = [it for it in guards.facts if guards.paths[it.path].template.startswith("observed(")]
         self._firsts: dict[int, int] = {}
         self.compared: set[tuple[str, str]] = set()
 
@@ -181,7 +184,13 @@ class _Explainer:
             yield Difference(self.reason(path), f"it no longer holds that {self.test(check)}")
 
     def fact(self, index: int) -> Iterator[Difference]:
-        fact = self.guards.facts[index]
+        if (fact := self.guards.facts[index]) not in self.observed:
+            yield from self._fact(fact)
+
+    def observed_code(self, index: int) -> Iterator[Difference]:
+        return self._fact(self.observed[index])
+
+    def _fact(self, fact: Fact) -> Iterator[Difference]:
         now = fact_fingerprint(self.outliner, fact.probe, self.values[fact.path])
         if now == fact.fingerprint:
             return
@@ -214,10 +223,11 @@ class _Explainer:
         sizes_differ = False
         steps = ((self.tensor, guards.tensors), (self.shape, guards.shapes), (self.fact, guards.facts))
         is_explained = False
-        last = ((self.statement, guards.import_statements), (self.identity, guards.sharing))
+        observed = (self.observed_code, self.observed)
+        last = (observed, (self.statement, guards.import_statements), (self.identity, guards.sharing))
         for step, items in (*steps, (self.check, guards.checks), *last):
             # These follow from almost any other difference, so they are shown only if there is no other.
-            if is_explained and (items is guards.sharing or items is guards.import_statements):
+            if is_explained and any(items is each for _, each in last):
                 return
             for index in range(0 if sizes_differ and items is guards.shapes else len(items)):
                 try:

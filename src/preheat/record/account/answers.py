@@ -23,7 +23,7 @@ from torch._dynamo.variables import torch as torch_variables
 
 from preheat.entry.guards import Probe
 from preheat.errors import NotReplayable
-from preheat.record.account import tensors
+from preheat.record.account import observed, tensors
 from preheat.record.account.calls import QUESTIONS, RealCall, function_of
 from preheat.record.account.census import NOT_CONSTANT, Census
 from preheat.record.account.sightings import FoldedCall, is_about_tensor
@@ -68,11 +68,15 @@ class Answers:
             self._constant_call(constant)
 
     def write(self) -> None:
-        for facts in self.facts:
-            for target in facts.opaque:
+        targets = [target for facts in self.facts for target in facts.opaque]
+        real_calls = self.sightings.calls.real_calls.values()
+        calls = [call for call in real_calls if not (self._is_question(call) and self._ask_again(call))]
+        if observed.applies(self.guards, self.graphs):
+            observed.write(self.guards, self.census, self.graphs, targets, calls, self.walked)
+        else:
+            for target in targets:
                 self._opaque(target)
-        for call in self.sightings.calls.real_calls.values():
-            if not (self._is_question(call) and self._ask_again(call)):
+            for call in calls:
                 self._walk(call)
         for folded in self.sightings.folded:
             if folded.result is not None:

@@ -10,6 +10,7 @@ import contextlib
 import gc
 import inspect
 import sys
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from typing import Any
 
 import torch
 
+from preheat.compat import dtensor
 from preheat.errors import NotReplayable
 from preheat.replay.identity.origins import is_fixed, is_standard
 
@@ -41,6 +43,8 @@ _TORCH_USES = frozenset(
 )
 # Whatever these call has no part in the result: import hooks, modules' top levels, log handlers, finalizers.
 _BYSTANDERS = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "linecache"})
+# These ask for the rank only to name logs and files.
+_LABEL_WITH_THE_RANK = ("torch._logging", "torch._dynamo.utils", "torch._inductor.debug", "preheat.")
 
 
 @dataclass
@@ -70,6 +74,10 @@ def _arguments(frame: FrameType) -> list[Any]:
     return found
 
 
+def _reads_rank(code: types.CodeType) -> bool:
+    return not dtensor.RANK_NAMES.isdisjoint(code.co_names) and code.co_name != dtensor.ASKS_FOR_MEMBERSHIP
+
+
 def _is_interruption(frame: FrameType, arguments: list[Any]) -> bool:
     """Returns True for a destructor, a weak reference's callback or a signal handler."""
     return frame.f_code.co_name == "__del__" or any(
@@ -83,6 +91,10 @@ class CallWatcher:
     def __init__(self, is_of_interest: Callable[[Any], bool] = lambda value: False) -> None:
         self.real_calls: dict[tuple[Any, ...], RealCall] = {}
         self.is_in_graph = False
+        # The operators that were called from Python, by their ids.
+        self.operators: dict[int, Any] = {}
+        # Whether code ran that can tell this process from the other ranks of its job.
+        self.has_read_rank = False
         self._is_of_interest = is_of_interest
         # By id: a code object's hash is computed from all its content, each time.
         self._handlers: dict[int, Callable[[FrameType], Any] | None] = {}
@@ -93,6 +105,8 @@ class CallWatcher:
         self._failure: BaseException | None = None
         self._outer: Any = None
         self._on_call = self._dispatcher()
+        for kind in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
+            self._handlers[id(kind.__call__.__code__)] = self._operator_call
 
     def hook(self, function: Any, hook: Hook) -> None:
         """Calls ``hook`` for each call of the function that torch itself makes."""
@@ -192,6 +206,10 @@ class CallWatcher:
         elif is_fixed(str(home)):
             is_question = code.co_name in QUESTIONS and code.co_name != "__getitem__" and is_standard(package)
             handler = self._standard_question if is_question else None
+            if str(home).startswith("torch.distributed") and _reads_rank(code):
+                handler = self._rank_question
+        else:
+            self.has_read_rank |= _reads_rank(code)
         self._alive.append(code)
         self._handlers[id(code)] = handler
         return handler and handler(frame)
@@ -216,6 +234,16 @@ class CallWatcher:
             return None
         self._ignored += 1
         return self._until_return(frame, end)
+
+    def _rank_question(self, frame: FrameType) -> None:
+        callers = (str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame))
+        caller = next((name for name in callers if name != "torch.distributed.distributed_c10d"), "")
+        self.has_read_rank |= not caller.startswith(_LABEL_WITH_THE_RANK)
+
+    def _operator_call(self, frame: FrameType) -> None:
+        if self._current is not None:
+            operator = frame.f_locals["self"]
+            self.operators[id(operator)] = operator
 
     def _standard_question(self, frame: FrameType) -> Any:
         if self._current or self._ignored or self.is_in_graph:

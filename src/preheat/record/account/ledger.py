@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from preheat.compat import dtensor
 from preheat.entry.guards import Import, Probe
 from preheat.errors import NotReplayable
-from preheat.record.account import answers, arithmetic, changes, orders, static_inputs, trackers
+from preheat.record.account import answers, arithmetic, changes, meshes, orders, static_inputs, trackers
 from preheat.record.account.census import Census, Seen
 from preheat.record.account.sightings import Sightings
 from preheat.record.account.trackers import Depth
@@ -65,6 +66,7 @@ def account(
     ledger.write()
     ledger.write_hook_keys(traced)
     asked.write()
+    meshes.write(guards, census, graphs)
     static_inputs.write(guards, graphs)
     arithmetic.write(guards, census)
     orders.write(guards, census, ledger.module_tables)
@@ -202,6 +204,8 @@ class _Ledger:
             self._class(self.table.add("type({0})", path), only_if_new=True)
             if id(value) not in guards.tensors and path not in self.guarded:
                 guards.fact(path, Probe.RESULT)
+        elif dtensor.is_mesh(value):
+            return  # Its attributes hold the rank, and meshes.py accounts for the rest.
         elif seen.depth is Depth.GUARDED or is_process_group(value) or id(value) in self.module_tables:
             if seen.depth is Depth.WHOLE and id(value) in self.module_tables:
                 guards.fact(path, Probe.WHOLE)

@@ -27,7 +27,7 @@ LazyVariableTracker LazyConstant ComputedLazyConstant
 _GUARDED = """
 Tensor TensorWithTFOverride NumpyNdarray UnspecializedPython FakeItem SymNode TorchScriptObject CustomClassObject Stream
 CudaStream XpuStream Event CUDAMemPool TritonKernel DelayGraphBreak WorldMetaClass AutogradEngine FuncTorchInterpreter
-TorchFunctionModeStack Comptime ProcessGroup
+TorchFunctionModeStack Comptime ProcessGroup DeviceMesh
 """
 
 # These wrap each part that they read, with a source of its own. One that has no source itself cannot do that, and is
@@ -80,7 +80,7 @@ VmapIncrementNestingCtxManager WhileLoopHigherOrder WhileLoopStackOutputHigherOr
 WrapHigherOrder WrapOperatorHigherOrder WrapWithAutocastHigherOrder WrapWithSetGradEnabledHigherOrder
 WrappedMethodDescriptor WrappedNestedUserFunction WrappedSkipFunction WrappedUserFunction WrappedUserMethod
 WrapperDescriptor XPUDevice ZipLongest Zip _KwargAttrException _WrappedSkipFunctionMethodDescriptorCommon
-BuiltinMethod Enum ObjectIterator TorchVersion UserDefinedEnumClass
+BuiltinMethod Enum ObjectIterator TorchVersion UserDefinedEnumClass Placement PlacementClass
 """
 
 _REFUSED = {
@@ -88,7 +88,6 @@ _REFUSED = {
     "NNModule": "a module that Dynamo builds into the graph",
     "KeyedJaggedTensor": "a KeyedJaggedTensor",
     "TritonSetAllocator": "Triton's allocator",
-    **dict.fromkeys(("DeviceMesh", "Placement", "PlacementClass"), "a device mesh"),
 }
 _TABLE = {
     name: depth

@@ -45,7 +45,7 @@ from preheat.record.graph.facts import (
     walked_by_settings,
 )
 from preheat.record.graph.split import Compile, Split
-from preheat.record.graph.untraced import UntracedCode
+from preheat.record.graph.untraced import Ran, UntracedCode
 from preheat.record.graph.wrapper import Shelves
 from preheat.record.request import CompileRequest
 from preheat.record.trace import steering
@@ -75,6 +75,9 @@ class BuiltGraph:
     lifted: list[torch.Tensor]
     facts: GraphFacts | None = None
     record: Graph | None = None
+    ran: Ran = field(default_factory=Ran)
+    # As in Shelves.
+    pickled: list[Any] = field(default_factory=list)
 
 
 @dataclass
@@ -147,6 +150,8 @@ class _Job:
         facts.add_code_that_ran(self.builder.real_calls(), walked_by_settings(query))
         facts.add_notes_for_passes(self.graph, code_in_settings(query))
         self.facts = facts
+        if facts.has_subclasses:
+            return
         portable = {name: value for name, value in query.ambient.items() if name != ambient.THREADS}
         # Without a key the graph is still stored with its frame; it only cannot be found from another trace.
         with contextlib.suppress(NotReplayable):
@@ -158,6 +163,9 @@ class _Job:
                 of_inputs(of_inputs(facts.digest, sorted(state.items()), *rest), inputs, self._known_about_sizes())
                 for state in (portable if kernels.build_settings() else query.ambient, portable)
             )
+
+    def _has_subclasses(self) -> bool:
+        return self.facts is not None and self.facts.has_subclasses
 
     def _has_symbolic_floats(self) -> bool:
         return any(symbol_is_type(each, SymT.FLOAT) for each in self.shape_env.var_to_range)
@@ -179,7 +187,8 @@ class _Job:
     def awaited_or_compiled(self, compile: Compile) -> BuiltGraph:
         builder, cache = self.builder, self.cache
         is_shared = bool(self.key and cache and builder.request.reuse)
-        if not is_shared:
+        # With no key, others can still load the frame's entry, unless it is tied to this GPU.
+        if not (is_shared or (self._has_subclasses() and self.on_cpu and cache and builder.request.reuse)):
             builder.request.stop_sharing()
         started = time.perf_counter()
         with contextlib.ExitStack() as lease:
@@ -323,7 +332,7 @@ class _Job:
             torch_loader.kernels_from(shelf.request),
             steering.tuning_for(self.hints),
             capture.watching_assembly() as assembly,
-            builder.untraced.watching(self.facts.walked if self.facts else set()),
+            builder.untraced.watching(self.facts.walked if self.facts else set(), self._has_subclasses()),
         ):
             call = compile(self.graph, self.arguments)
         # An autotuner passes over the choices that it cannot build, and a template is fit only for its own count.
@@ -331,6 +340,7 @@ class _Job:
             attempt.refuse_compiler()
         is_hit = attempt or (builder.request.is_confirming and self.on_cpu and not shelf.built)
         built = self._built(call, Outcome.GRAPH_HIT if is_hit else Outcome.COMPILE)
+        built.ran = builder.untraced.observed
         builder.kernels_built += len(shelf.built)
         if assumed.failed_probe:
             builder.containment.refuse(assumed.failed_probe)
@@ -359,7 +369,7 @@ class _Job:
         mutated = (split or assembly).mutated_inputs()
         if not (split or len(assembly.metadata.input_info) == len(self.inputs)) or not self._apart(mutated):
             raise NotReplayable("it changes an input that shares memory with another input")
-        shelves = Shelves(shelf, GpuShelf())
+        shelves = Shelves(shelf, GpuShelf(), built.pickled)
         captured = split.capture(shelves) if split else capture.capture(built.call, assembly, shelves)
         data = records.pack(captured)
         digest = of_content(data)
@@ -371,6 +381,7 @@ class _Job:
         gpu_blobs = sorted({*(part.kernels for part in gpu_parts_of(captured)), *triton_modules_of(captured)})
         facts = self.facts
         runs_unseen_code = bool(facts.walked or facts.opaque or facts.operators or walked_by_settings(builder.query))
+        runs_unseen_code |= facts.has_subclasses
         needs = shelf.target_of(binaries, assumed.thread_count)
         built.record = Graph(
             blobs=[digest, *binaries, *gpu_blobs],

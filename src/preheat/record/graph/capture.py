@@ -26,7 +26,7 @@ from preheat.entry.program import Alias, Backward, Base, Layout, LeanProgram, To
 from preheat.errors import NotLean, NotReplayable
 from preheat.notices import logger
 from preheat.record.gpu import layers
-from preheat.record.graph import wrapper
+from preheat.record.graph import subclasses, wrapper
 from preheat.record.graph.wrapper import Shelves
 from preheat.replay.identity.fingerprint import cells
 
@@ -201,8 +201,10 @@ def _lean(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram:
     training = assembly.wrapper.trace_joint
     if meta.is_rng_op_functionalized or (training and assembly.autograd.maybe_subclass_meta is not None):
         raise NotLean("it has tensor subclasses or functional random state")
+    parts = subclasses.parts_of_inputs(meta)
+    forward = assembly.autograd.compiled_fw_func if training else assembly.inner
     return LeanProgram(
-        forward=_wrapper(assembly.autograd.compiled_fw_func if training else assembly.inner, assembly, shelves),
+        forward=_wrapper(_bare(forward).__wrapped__ if parts else forward, assembly, shelves),
         backward=_backward(assembly, shelves) if training else None,
         outputs=meta.num_outputs,
         write_backs=list(_write_backs(meta)),
@@ -212,12 +214,14 @@ def _lean(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram:
         tokens=len(meta.tokens),
         without_autocast=assembly.wrapper.disable_amp,
         grad_mode_after=meta.grad_enabled_mutation,
+        parts=parts,
     )
 
 
 def _for_torch(compiled: Any, assembly: AotPieces, shelves: Shelves, why: NotLean) -> TorchProgram:
     if getattr(compiled, "serialize", None) is None:
         raise NotReplayable(f"{why}, and torch cannot serialise it")
+    shelves.pickled.extend(subclasses.held_by_pickle(assembly.metadata))
     bundled = BundledAOTAutogradSerializableCallable
     pickled = bundled.serialize_compile_artifacts(bundled(compiled))
     entry = compiled.serialize()

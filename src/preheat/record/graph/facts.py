@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from preheat.entry.digest import InputDigest, of_inputs
 from preheat.errors import NotReplayable
 from preheat.record.account.calls import RealCall, function_of
+from preheat.replay import subclasses
 from preheat.replay.identity import opaque
 from preheat.replay.identity.fingerprint import Fingerprinter, cells, is_torch_function, is_torch_name, literal, name_of
 from preheat.replay.identity.origins import home_of
@@ -54,6 +55,12 @@ def lifted_inputs(graph: GraphModule) -> dict[str, torch.Tensor]:
     return {**dict(graph.named_parameters(remove_duplicate=False)), **dict(graph.named_buffers(remove_duplicate=False))}
 
 
+def _has_subclasses(graph: GraphModule) -> bool:
+    nodes = (node for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes)
+    examples = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in nodes])
+    return any(map(subclasses.is_wrapper, [*examples, *lifted_inputs(graph).values()]))
+
+
 class GraphFacts:
     """Raises NotReplayable if the graph depends on something that cannot be fingerprinted."""
 
@@ -68,12 +75,14 @@ class GraphFacts:
         self.called: set[str] = set()
         self.numbers: set[int] = set()
         self.has_side_effects = False
+        # Their code is too large to walk whole, so the graph has no key, and its entry checks the code that ran.
+        self.has_subclasses = _has_subclasses(graph)
         self._lifted = {id(tensor): index for index, tensor in enumerate(lifted_inputs(graph).values())}
         self.digest = self._graph(graph)
 
     def add_code_that_ran(self, calls: Iterable[RealCall], walked: Collection[int]) -> None:
         """Adds the program's code that a node ran without naming it, such as a method of a tensor subclass."""
-        for call in calls:
+        for call in () if self.has_subclasses else calls:
             for code, frame in call.frames.items() if call.is_in_graph else ():
                 if code not in self.walked and code not in walked:
                     if (function := function_of(frame)) is None:
@@ -94,6 +103,8 @@ class GraphFacts:
 
     def _opaque(self, target: Any) -> str:
         self.opaque.append(target)
+        if self.has_subclasses:
+            return name_of(target)
         return self._covering(opaque.opaque(self.fingerprints, target))
 
     def _graph(self, graph: GraphModule) -> InputDigest:

@@ -35,6 +35,8 @@ class Shelves(NamedTuple):
 
     cpu: KernelCache
     gpu: GpuShelf
+    # What torch's pickle of the graph holds of the program's: the classes and functions that it names, and meshes.
+    pickled: list[Any]
 
 
 def _kernel_call(node: ast.AST) -> ast.Call | None:

@@ -16,6 +16,7 @@ _PIN_TESTS = {
     Hold.IDENTITY: "{0} is {k}",
     Hold.WEAK: "{0} is {k}() is not None",
     Hold.VERSION: "dict_version({0}) == {k}",
+    Hold.CONTEXT: "{k}({0})",
 }
 
 

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import os
+import re
 import types
 import weakref
 from collections.abc import Iterable, Mapping
@@ -17,7 +18,7 @@ from torch._dynamo.guards import match_on_id_for_tensor
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._guards import DuplicateInputs, StorageOverlap
 
-from preheat.compat import dynamo, dynamo_if_loaded
+from preheat.compat import dtensor, dynamo, dynamo_if_loaded
 from preheat.entry.guards import Check, Fact, Guards, Hold, Import, Pin, Probe, TensorCheck
 from preheat.errors import NotReplayable
 from preheat.record.guards.checker import compile_checks
@@ -38,6 +39,7 @@ _AMBIENT = frozenset(
 )
 _BY_IDENTITY = frozenset({"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"})
 _BY_VALUE = frozenset({"BOOL_MATCH", "NONE_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH"})
+_IN_A_MODULE = re.compile(r"\['_(buffers|modules|parameters)'\]")
 _LONG_LIVED = (type, types.FunctionType, types.CodeType, types.ModuleType, types.BuiltinFunctionType)
 
 
@@ -62,6 +64,8 @@ class Translator:
         # The path that repeats each call of a constant function, by the id of its result in the trace.
         self.constant_results: dict[int, int] = {}
         self.import_statements: list[Import] = []
+        # What a reader must know to use the entry.
+        self.requires: set[str] = set()
         self._identified: set[int] = set()
         self._pin_numbers: dict[object, int] = {}
         self._ordered = list(ordered)
@@ -205,8 +209,8 @@ class Translator:
 
     def tensor(self, path: int, sizes: Sizes) -> None:
         tensor = self.values[path]
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            raise NotReplayable(f"{self.table.name(path)} is a sparse or nested tensor")
+        if not bind.has_known_layout(tensor):
+            raise NotReplayable(f"{self.table.name(path)} is a sparse tensor, or a nested one that is not jagged")
         if id(tensor) in self.tensors:
             first = self.tensors[id(tensor)].path
             if first != path:
@@ -215,7 +219,7 @@ class Translator:
         # TensorGuards checks the type on each call. This checks, once, what the type's methods do.
         self.fact(self.table.add("type({0})", path), Probe.CLASS)
         spelling = expression(self.table.paths, path)
-        is_state = isinstance(tensor, torch.nn.Parameter) or "['_buffers']" in spelling or "['_modules']" in spelling
+        is_state = isinstance(tensor, torch.nn.Parameter) or _IN_A_MODULE.search(spelling)
         self.tensors[id(tensor)] = TensorCheck(
             path,
             str(tensor.dtype),
@@ -308,6 +312,16 @@ class Translator:
                 self.type(path)
             case "FAKE_SCRIPT_TYPE_MATCH" | "OPAQUE_OBJ_GUARD_FN_MATCH" if is_process_group(value):
                 self.process_group(path)
+            case "TENSOR_SUBCLASS_METADATA_MATCH":
+                self.type(path)
+                self.pin(path, Hold.CONTEXT)
+            case "FAKE_SCRIPT_TYPE_MATCH" | "OPAQUE_OBJ_GUARD_FN_MATCH" if dtensor.is_mesh(value):
+                self.value(path)
+            case "FAKE_SCRIPT_TYPE_MATCH" if dtensor.is_placement(value):
+                self.value(path)
+            case "DTENSOR_SPEC_MATCH":
+                for part in ("mesh", "placements", "shard_order"):
+                    self.value(self.table.attribute(path, part))
             case "SEQUENCE_LENGTH" | "EMPTY_NN_MODULE_HOOKS_DICT":
                 self.length(path)
             case "DICT_KEYS_MATCH":

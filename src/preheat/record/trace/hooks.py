@@ -16,7 +16,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import is_stdlib
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
-from preheat.compat import patches
+from preheat.compat import dtensor, patches
 from preheat.compat.evaluator import Frame
 from preheat.errors import NotReplayable
 from preheat.record.account import sightings
@@ -84,6 +84,8 @@ def _final_attempt(output: Any) -> Attempt:
 @contextlib.contextmanager
 def watching(frame: Frame, containment: Containment) -> Iterator[Trace]:
     trace, globals_before = Trace(), set(frame.f_globals)
+    with containment.step():
+        dtensor.forget_plans()
     finish_attempt = OutputGraph.call_cleanup_hooks
     build_guards = CheckFunctionManager.__init__
     optimizer_arguments = OptimizerVariable.get_python_args

@@ -19,12 +19,15 @@ from preheat.compat.evaluator import Frame
 from preheat.entry.guards import Check, Guards, Hold, Probe, TensorCheck
 from preheat.entry.records import Body
 from preheat.errors import NotReplayable
+from preheat.replay import subclasses
 from preheat.replay.guards import helpers, optimizers
 from preheat.replay.guards.paths import Unreachable, Values
 from preheat.replay.identity.fingerprint import Fingerprinter, name_of
 from preheat.replay.identity.opaque import opaque, operator
 from preheat.replay.identity.outline import Outliner
 
+# The label of the fingerprint of a wrapper's context.
+CONTEXT = "the context"
 _ROLES = {"_is_param": "nn.Parameter", "_is_buffer": "nn.Buffer"}
 
 
@@ -34,7 +37,18 @@ class Bound:
     values: Values
 
 
+def _context_fingerprint(fingerprints: Fingerprinter, wrapper: Any) -> str:
+    context, outliner = subclasses.context_of(wrapper), Outliner(fingerprints)
+    parts = {CONTEXT: outliner.whole(context)}
+    if type(context) is dict:
+        # Only to say which item differs.
+        parts = {name: outliner.whole(item) for name, item in context.items() if type(name) is str} | parts
+    return fingerprints.composite(wrapper, parts, CONTEXT)
+
+
 def pin_fingerprint(fingerprints: Fingerprinter, hold: Hold, value: Any) -> str:
+    if hold is Hold.CONTEXT:
+        return _context_fingerprint(fingerprints, value) if subclasses.is_wrapper(value) else "a plain tensor"
     return fingerprints.of(helpers.registry_names(value) if hold is Hold.VERSION else value)
 
 
@@ -62,11 +76,16 @@ def fact_fingerprint(outliner: Outliner, probe: Probe, value: Any) -> str:
             return fingerprints.of(value)
 
 
+def has_known_layout(tensor: torch.Tensor) -> bool:
+    """Returns True for a dense tensor, and for a wrapper, whose inner tensors have checks of their own."""
+    return (tensor.layout is torch.strided and not tensor.is_nested) or subclasses.is_wrapper(tensor)
+
+
 def tensor_differences(expected: TensorCheck, tensor: Any) -> list[tuple[str, str, str]]:
     """Each as (what, now, before)."""
     if not isinstance(tensor, torch.Tensor):
         return [("type", type(tensor).__name__, "Tensor")]
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if not has_known_layout(tensor):
         return [("layout", str(tensor.layout), "dense")]
     pairs = [
         ("type", tensor_kind(tensor), expected.kind),
@@ -201,6 +220,7 @@ _HOLDERS: dict[Hold, Callable[[Any], Any]] = {
     Hold.IDENTITY: lambda value: value,
     Hold.WEAK: weakref.ref,
     Hold.VERSION: evaluator.guards.dict_version,
+    Hold.CONTEXT: subclasses.context_test,
 }
 
 

@@ -16,8 +16,10 @@ from typing import Any
 import torch
 
 from preheat.compat import evaluator, version
+from preheat.replay import subclasses
 from preheat.replay.identity import registries
 from preheat.replay.identity.fingerprint import is_torch_name, name_of
+from preheat.replay.identity.opaque import Observed
 from preheat.replay.identity.outline import attributes
 from preheat.replay.tensors import GPU_ALIGNMENT, extent
 
@@ -30,6 +32,7 @@ MARKS = frozenset(
     )
 ) - {version.DYNAMIC_SIZES_MARK}
 _ABSENT = object()
+_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def same(live: Any, bound: Any) -> bool:
@@ -68,11 +71,17 @@ def marks_within(tensor: torch.Tensor, allowed: Mapping[str, Sequence[str]]) -> 
     return all(name in allowed and set(held) <= set(allowed[name]) for name, held in marks_of(tensor).items())
 
 
+def _unwrapped(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if _PLAIN_TENSORS.issuperset(map(type, tensors)):
+        return tensors
+    return [inner for each in tensors for inner in subclasses.plain_tensors_in(each)]
+
+
 def apart(mutated: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """True if no mutated tensor shares memory with another input. Graphs are compiled on that assumption."""
     spans = []
     for is_mutated, tensors in ((True, mutated), (False, others)):
-        for tensor in tensors:
+        for tensor in _unwrapped(tensors):
             if tensor.layout is torch.strided and (size := tensor.nbytes):
                 if not tensor.is_contiguous():
                     size = extent(tensor) * tensor.element_size()
@@ -213,6 +222,10 @@ NAMESPACE: dict[str, Any] = {
     "tree_roles": registries.tree_roles,
     "subclasses": registries.subclasses,
     "attributes": attributes,
+    "context_of": subclasses.context_of,
+    "observed": lambda ran, *roots: Observed(frozenset(ran.split()), roots),
+    "dtensor_rules": registries.dtensor_rules,
+    "own_rank": lambda: torch.distributed.get_rank(),
     "in_insertion_order": in_insertion_order,
     "ordered_keys": lambda mapping: list(collections.OrderedDict.keys(mapping)),
     # The rest keep the names that Dynamo's own expressions use.

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from preheat.compat import dynamo_if_loaded
+from preheat.compat import dtensor, dynamo_if_loaded
 from preheat.entry.digest import of_inputs
 from preheat.entry.guards import Parts
 from preheat.errors import NotReplayable
@@ -342,6 +342,11 @@ class Fingerprinter:
             return {"name": str(value.name), "value": self.of(value.value)}
         if isinstance(value, torch.optim.Optimizer | torch.nn.Module) and self._depth == 1:
             return {}  # Dynamo guards on each part of it that it reads.
+        if dtensor.is_mesh(value):
+            return {name: self.of(held) for name, held in dtensor.description(value).items()}
+        if dtensor.is_placement(value):
+            # Its dimension or reduction is kept in C++, and shows only in its text.
+            return {"text": repr(value)} | {name: self.of(held) for name, held in getattr(value, "__dict__", {}).items()}
         if isinstance(value, types.MethodType):
             return {"function": self.of(value.__func__), "self": self.of(value.__self__)}
         if isinstance(value, functools.partial):

@@ -22,9 +22,11 @@ from typing import Any
 
 import torch
 
+from preheat.compat import dtensor
 from preheat.errors import NotReplayable
-from preheat.replay.identity import registries, torch_state, triton_kernels
+from preheat.replay.identity import composites, registries, torch_state, triton_kernels
 from preheat.replay.identity.contents import contents_of, state_of_named
+from preheat.replay.identity.exposure import Exposure
 from preheat.replay.identity.fingerprint import (
     IMMUTABLE_TYPE,
     NATIVE_CALLABLES,
@@ -33,6 +35,7 @@ from preheat.replay.identity.fingerprint import (
     builtins_of,
     by_name,
     cells,
+    code_digest,
     is_torch_name,
     literal,
     name_of,
@@ -84,9 +87,23 @@ def _is_library(module: object) -> bool:
     return is_fixed(package)
 
 
+@dataclasses.dataclass(frozen=True)
+class Observed:
+    """Untraced code of which it is known which functions ran, by the digests of their code.
+
+    The walk does not look past the others. One of them could run only if something differed that has been read.
+    That keeps it short in a library of tensor subclasses, whose tables of operators reach all of the library.
+    """
+
+    ran: frozenset[str]
+    roots: tuple[Any, ...]
+
+
 class _Reach:
-    def __init__(self, fingerprints: Fingerprinter) -> None:
+    def __init__(self, fingerprints: Fingerprinter, ran: frozenset[str] | None = None) -> None:
         self.fingerprints = fingerprints
+        self.ran = ran
+        self.exposure = Exposure()
         self.outliner = Outliner(fingerprints)
         self.found: dict[str, str] = {}
         self.labels: dict[int, tuple[Any, str]] = {}
@@ -119,8 +136,8 @@ class _Reach:
             # The code is given tensors, and so reaches their class without naming it.
             self.hold(name_of(torch.Tensor), torch.Tensor)
         # A module can be handed from one function to another, so any name in any of them may be read from it.
-        before = (-1, -1)
-        while before != (before := (len(self.found), len(self.holders))):
+        before = (-1, -1, -1)
+        while before != (before := (len(self.found), len(self.holders), len(self.exposure.handed_on))):
             for prefix, holder in list(self.holders.values()):
                 self.visit_named(prefix, holder)
             if "nn" in self.names:
@@ -140,6 +157,8 @@ class _Reach:
             self.found |= _shared_among(self.literals)
         asked = torch_state.ASKED_ANOTHER_WAY.items()
         self.found |= {f"torch's {name}": repr(ask()) for name, ask in asked if name in self.names}
+        if self.ran is not None:
+            return self.found  # The operators that were called have been observed too.
         if "ops" in self.names:
             self.operators.update(
                 name for name in custom_operators() if set(name.split(".")[0].split("::")) <= self.names
@@ -172,13 +191,15 @@ class _Reach:
             self.visit_library(label, {name: vars(holder)[name] for name in names if name in vars(holder)})
         else:
             scope = vars(holder)
-            if self.names & _COMPUTES_NAMES:
+            is_open = bool(self.names & _COMPUTES_NAMES) and (self.ran is None or self.exposure.is_handled(holder))
+            if is_open:
                 public = {name: held for name, held in scope.items() if not name.startswith("__")}
                 names += [name for name, held in public.items() if _is_own(held, label)]
                 # What it has imported from torch or Python cannot change, but which name stands for what can.
                 imported = (f"{name}={by_name(it) or name_of(it)}" for name, it in public.items() if name not in names)
                 self.found[f"what {label} imports"] = str(literal(frozenset(imported)))
-            self.visit_all(label, {it: scope[it] for it in (*names, "__getattr__") if it in scope}, only_new=True)
+            members = {it: scope[it] for it in (*names, "__getattr__") if it in scope}
+            self.visit_all(label, members, only_new=True, are_named=not is_open)
 
     def visit_library(self, label: str, members: dict[str, Any]) -> None:
         """Visits what can differ among the members of one of torch's or Python's own modules."""
@@ -236,8 +257,9 @@ class _Reach:
             self.found[label] = ""
             self.found[label] = self.describe(label, value)
 
-    def visit_all(self, label: str, members: dict[str, Any], only_new: bool = False) -> None:
+    def visit_all(self, label: str, members: dict[str, Any], only_new: bool = False, are_named: bool = False) -> None:
         for name, member in members.items():
+            self.exposure.note_way(member, name if are_named else None)
             if not (only_new and f"{label}.{name}" in self.found):
                 self.visit(f"{label}.{name}", member)
 
@@ -264,11 +286,18 @@ class _Reach:
         if by_name(value) is not None and not isinstance(value, dataclasses.Field):
             self.visit_all(label, state_of_named(value))
             return self.fingerprints.of(value)
-        if is_torch_name(type(value).__module__) and hasattr(type(value), "__members__"):
+        if is_torch_name(type(value).__module__) and (hasattr(type(value), "__members__") or dtensor.is_placement(value)):
+            return self.fingerprints.of(value)
+        if dtensor.is_mesh(value) and self.ran is not None:
             return self.fingerprints.of(value)
         state = attributes(value)
         if wrapped_functions(value):
             state = {name: held for name, held in state.items() if not (name.startswith("__") or name in _OF_WRAPPERS)}
+        if self.ran is not None and isinstance(value, functools._lru_cache_wrapper):
+            # It may have run before anything watched it.
+            self.found[f"what {label} reads"] = fingerprint = opaque(self.fingerprints, value, label)
+            self.code += self.fingerprints.walked[fingerprint]
+            return name_of(type(value))
         members = contents_of(value, self.fingerprints) | state
         self.visit_all(label, members | {"__class__": type(value)})
         return name_of(type(value))
@@ -320,6 +349,9 @@ class _Reach:
         self.hold(label, function)
         defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
         own = {name: held for name, held in vars(function).items() if not name.startswith("__")}
+        if self.ran is not None and code_digest(function.__code__) not in self.ran:
+            self.visit_all(label, own)
+            return self.fingerprints.function(function)
         self.visit_all(label, defaults | cells(function) | own)
         for code in nested_code(function.__code__):
             self.code.append(code)
@@ -334,7 +366,7 @@ class _Reach:
         # A library's decorator may hold the user's function, and settings such as autocast's.
         for name, held in cells(function).items() if not home_of(function).startswith("preheat.") else ():
             if _is_code(held) or not is_fixed(home_of(held)):
-                self.visit(f"{label}.{name}", held)
+                self.visit_all(label, {name: held})
             elif not (is_compiler(home_of(function)) or name in _rebound(function.__code__)):
                 self.found[f"{label}.{name}"] = self.outliner.whole(held, must_know=False)
         for name, held in vars(function).items():
@@ -350,6 +382,7 @@ class _Reach:
         built_in = builtins_of(function)
         home = self.unique(str(scope.get("__name__")), scope)
         for step, following in itertools.pairwise(dis.get_instructions(code)):
+            self.exposure.note_step(step, following)
             is_handled = following.opname != "CONTAINS_OP"
             self.compares_identity |= following.opname == "IS_OP" and step.opname != "LOAD_CONST"
             if is_handled and step.opname.startswith("LOAD_") and isinstance(step.argval, str):
@@ -360,19 +393,19 @@ class _Reach:
                     self.sets[f"{label}.{code.co_name}.{step.offset}"] = step.argval
             elif step.opname == "IMPORT_NAME":
                 name = importlib.util.resolve_name("." * constants[-2] + step.argval, scope.get("__package__"))
-                self.visit_import(name)
+                self.visit_import(name, binds_module=constants[-1] is None)
             elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 if step.argval in scope:
-                    self.visit_all(home, {step.argval: scope[step.argval]}, only_new=True)
+                    self.visit_all(home, {step.argval: scope[step.argval]}, only_new=True, are_named=True)
                 elif step.argval in built_in:
                     self.visit_all("builtins", {step.argval: built_in[step.argval]}, only_new=True)
 
-    def visit_import(self, name: str) -> None:
+    def visit_import(self, name: str, binds_module: bool) -> None:
         if not _is_library(name) and name not in sys.modules:
             raise NotReplayable(f"it imports {name} as it runs")
         for each in (name.partition(".")[0], name):
             if each in sys.modules and not is_compiler(each):
-                self.visit_all("module", {each: sys.modules[each]}, only_new=True)
+                self.visit_all("module", {each: sys.modules[each]}, only_new=True, are_named=not binds_module)
 
 
 def _shared_among(literals: dict[str, Any]) -> dict[str, str]:
@@ -435,10 +468,12 @@ def _is_behaviour(name: str, member: Any) -> bool:
 def opaque(fingerprints: Fingerprinter, value: Any, label: str = "") -> str:
     if (text := literal(value)) is not None and type(value) is not frozenset:
         return text
-    label = label or name_of(value)
-    reach = _Reach(fingerprints)
+    is_observed = type(value) is Observed
+    label = "the code of its tensor subclasses" if is_observed else label or name_of(value)
+    reach = _Reach(fingerprints, value.ran if is_observed else None)
     try:
-        fingerprint = fingerprints.composite(value, reach.walk(label, value), f"what {label} reads")
+        found = reach.walk("input", value.roots) if is_observed else reach.walk(label, value)
+        fingerprint = fingerprints.composite(value, found, f"what {label} reads")
     except NotReplayable as error:
         raise NotReplayable(f"{label} runs outside Dynamo's sight, and {error}") from None
     fingerprints.walked[fingerprint] = reach.code
@@ -478,7 +513,7 @@ def _operator(fingerprints: Fingerprinter, name: str) -> str:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     registered = torch._library.simple_registry.singleton.find(op.name())
     definition = torch._library.custom_ops.OPDEFS.get(packet)
-    if definition is None and any(map(has_kernel, ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA"))):
+    if definition is None and any(map(has_kernel, ("AutocastCPU", "AutocastCUDA"))):
         raise NotReplayable(f"the operator {packet} is traced through a kernel that cannot be read back")
     parts = {"schema": str(op._schema), "tags": str(sorted(map(str, op.tags)))}
     parts["kernels"] = " ".join(filter(has_kernel, registries.TRACED_THROUGH))
@@ -489,10 +524,13 @@ def _operator(fingerprints: Fingerprinter, name: str) -> str:
         # The rule of ``triton_op`` is filed under one of torch's own modes, whose class changes as Dynamo starts.
         rules = (functions["torch_dispatch"] or {}).items()
         functions["torch_dispatch"] = {name_of(it) if is_fixed(home_of(it)) else it: rule for it, rule in rules} or None
-    elif registered.fake_impl.kernel is None:
-        raise NotReplayable(f"the operator {packet} has no fake registered from Python")
     else:
-        functions = {"fake": registered.fake_impl.kernel.func}
+        if has_kernel("CompositeImplicitAutograd"):
+            functions = {"kernel": composites.kernel_of(op)}
+        elif registered.fake_impl.kernel is None:
+            raise NotReplayable(f"the operator {packet} has no fake registered from Python")
+        else:
+            functions = {"fake": registered.fake_impl.kernel.func}
         if torch.is_grad_enabled() and any(map(has_kernel, ("Autograd", "AutogradCPU", "AutogradCUDA"))):
             raise NotReplayable(f"the backward of {packet} cannot be read back; define it with torch.library.custom_op")
     functions |= {f"{key} kernel": kernel for key, kernel in op.py_kernels.items()}

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from preheat.compat import dtensor
 from preheat.entry.digest import of_inputs
 from preheat.errors import NotReplayable
 from preheat.replay.identity.fingerprint import (
@@ -232,7 +233,7 @@ class _Whole:
         kind = type(value)
         if kind is types.FunctionType:
             return self._function(value)
-        if kind is types.CodeType:
+        if kind is types.CodeType or dtensor.is_mesh(value):
             return self.fingerprints.of(value)
         if kind is types.MethodType:
             return self._all((value.__func__, value.__self__))

@@ -10,25 +10,31 @@
 | attributes of ``Tensor`` and torch's namespaces, Inductor's tables, settings | the ambient state |
 | classes registered with an ABC | by asking again what Dynamo asked; ``virtual_subclasses``, for untraced code |
 | kernels registered over torch's operators | ``overrides``, in the ambient state |
+| DTensor's sharding rules and switches | ``dtensor_rules``, where a trace has met a device mesh |
 """
 
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from preheat.compat import imports
-from preheat.replay.identity.fingerprint import name_of
+from preheat.compat import dtensor, imports
+from preheat.entry.digest import of_inputs
+from preheat.replay.identity.fingerprint import cells, name_of
+from preheat.replay.identity.origins import home_of, is_fixed
 
 # The dispatch keys whose kernels run while a graph is compiled. Those of a device are called live, or not at all.
 TRACED_THROUGH = (
     *("Autograd", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "Functionalize"),
     "CompositeImplicitAutograd",
 )
+_DEEPEST_RULE = 4
 
 
 def tree_roles(kind: type) -> tuple[Any, ...]:
@@ -74,3 +80,31 @@ def _is_registered_outside_torch(name: str) -> bool:
 def module_hooks() -> dict[str, list[Any]]:
     tables = vars(torch.nn.modules.module).items()
     return {name: list(table.values()) for name, table in tables if name.startswith("_global_") and "_hooks" in name}
+
+
+def _functions_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yields the callables that a rule is made of, down to the first that is the program's."""
+    if isinstance(value, functools.partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif not is_fixed(home_of(value)):
+        held = []
+        yield value
+    elif isinstance(value, types.FunctionType):
+        held = list(cells(value).values())
+        yield value
+    else:
+        held = list(vars(value).values()) if dataclasses.is_dataclass(type(value)) else []
+    for each in held if depth < _DEEPEST_RULE else ():
+        yield from _functions_in(each, depth + 1)
+
+
+def dtensor_rules() -> dict[str, Any]:
+    """Returns DTensor's switches, the program's own rules, and a digest of which of torch's applies to what."""
+    found: dict[str, Any] = dict(dtensor.switches())
+    stock = []
+    for label, rule in dtensor.rules():
+        functions = list(_functions_in(rule))
+        stock.append((label, [name_of(each) for each in functions]))
+        if own := [each for each in functions if not is_fixed(home_of(each))]:
+            found[label] = own
+    return found | {"the table of rules": of_inputs(sorted(stock))}

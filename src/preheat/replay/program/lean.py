@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from preheat.compat import inductor, version
-from preheat.entry.program import Alias, Base, Constant, LeanProgram, Wrapper, WriteBack
+from preheat.entry.program import Alias, Base, Constant, LeanProgram, Part, Wrapper, WriteBack
 from preheat.replay.devices import machine
 from preheat.replay.devices.base import Boxed, Origin
 from preheat.replay.program.autograd import differentiable
@@ -109,6 +109,17 @@ def _without_grad(call: Boxed) -> Boxed:
     return run
 
 
+def _flattened(call: Boxed, parts: Sequence[Part]) -> Boxed:
+    steps = [(part.input, operator.attrgetter(".".join(part.route)) if part.route else None) for part in parts]
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        flat = [inputs[index] if fetch is None else fetch(inputs[index]) for index, fetch in steps]
+        inputs.clear()
+        return call(flat)
+
+    return run
+
+
 def _with_effects(call: Boxed, program: LeanProgram) -> Boxed:
     """Returns ``call``, made to change its inputs, return views and set grad mode as the user's code did."""
     steps = [pickle.loads(alias.steps) if alias.steps else None for alias in program.aliases]
@@ -146,6 +157,8 @@ def load(program: LeanProgram, origin: Origin) -> Boxed:
     call = prepared(program.forward)
     if program.tokens:
         call = _without_tokens(call, program.tokens)
+    if program.parts:
+        call = _flattened(call, program.parts)
     if program.backward is None:
         call = _without_grad(call)
     else:

@@ -1,0 +1,75 @@
+"""Reads how AOTAutograd takes a graph's tensor subclasses apart, and builds them again."""
+
+from __future__ import annotations
+
+import enum
+import io
+import pickle
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
+
+from preheat.compat import dtensor
+from preheat.entry.program import Part
+from preheat.errors import NotLean, NotReplayable
+from preheat.replay.identity.fingerprint import name_of
+from preheat.replay.identity.origins import home_of, is_fixed
+
+
+def _wrappers(descriptions: Any) -> Iterator[Any]:
+    for each in descriptions:
+        if isinstance(each, SubclassCreationMeta):
+            yield each
+            yield from _wrappers(each.attrs.values())
+
+
+def _routes(description: Any) -> Iterator[tuple[str, ...]]:
+    if not isinstance(description, SubclassCreationMeta):
+        yield ()
+        return
+    if not all(type(each) is int and each >= 0 for each in (*description.outer_size, *description.outer_stride)):
+        raise NotLean("a tensor subclass has dynamic sizes")
+    for name, inner in description.attrs.items():
+        yield from ((name, *route) for route in _routes(inner))
+
+
+def parts_of_inputs(metadata: Any) -> list[Part]:
+    """Returns where each input of the flat graph comes from, or nothing if no input is a wrapper."""
+    if any(_wrappers(metadata.subclass_fw_graph_out_meta)):
+        raise NotLean("it returns a tensor subclass")
+    if getattr(metadata, "act_input_indices", None):
+        raise NotLean("an input is the result of a collective that is under way")
+    inputs = metadata.subclass_inp_meta
+    if not any(_wrappers(inputs)):
+        return []
+    return [Part(index, route) for index, each in enumerate(inputs) for route in _routes(each)]
+
+
+class _Noter(pickle.Pickler):
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.held: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType):
+            self.held += [] if is_fixed(home_of(value)) else [value]
+        elif dtensor.is_mesh(value):
+            self.held.append(value)
+        elif type(value).__eq__ is object.__eq__ and not (is_fixed(home_of(value)) or isinstance(value, enum.Enum)):
+            raise NotReplayable(f"the context of a tensor subclass holds {name_of(value)}, which no copy is equal to")
+        return NotImplemented
+
+
+def held_by_pickle(metadata: Any) -> list[Any]:
+    """Returns the program's classes and functions that torch's own loader will look up by name, and any meshes."""
+    described = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta, *metadata.subclass_tangent_meta)
+    noter = _Noter()
+    for each in _wrappers(described):
+        kind = each.original_subclass_type or type(each.original_subclass)
+        try:
+            noter.dump((kind, each.meta))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise NotReplayable(f"{name_of(kind)} or its context cannot be pickled: {error}") from None
+    return noter.held
