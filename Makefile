@@ -21,7 +21,7 @@ sampled = --sample=$(or $(SAMPLE),$(1)) $(if $(SEED),--sample-seed=$(SEED))
 demo: .venv/has-demo
 	$(BIN)/python benchmarks/demo.py
 
-test: .venv/has-dev
+test: .venv/has-dev .venv/has-torchao
 	$(BIN)/python $(PYTEST) --durations=30 $(call sampled,1)
 
 test-fast: .venv/has-dev
@@ -61,6 +61,11 @@ test-gpu: $(if $(GPU_PYTHON),,$(OTHER)/has-all)
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv torch==$(BASE_TORCH)
+
+# Apart from the rest, or transformers would import it in every test and benchmark.
+.venv/has-torchao: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --target .venv/apart --no-deps torchao==0.18.0
+	@touch $@
 
 .venv/has-%: pyproject.toml | $(BIN)/uv
 	@echo "Installing preheat[$*] into .venv; this takes a minute or two, once."

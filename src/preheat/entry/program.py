@@ -88,10 +88,12 @@ class Backward(Struct, frozen=True):
 
 
 class Part(Struct, frozen=True, array_like=True):
-    """An input of the flat graph: one of the caller's inputs, and the attributes that lead from it to a plain tensor."""
+    """An input of the flat graph: one of the caller's inputs, and the attributes that lead from it to a part."""
 
     input: int
     route: tuple[str, ...]
+    # For a dynamic size or stride of the wrapper that the route leads to: "size" or "stride", and the dimension.
+    measure: tuple[str, int] | None = None
 
 
 class LeanProgram(Struct, frozen=True, tag="lean"):

@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 
 from preheat.compat import dtensor
@@ -25,14 +26,16 @@ def _wrappers(descriptions: Any) -> Iterator[Any]:
             yield from _wrappers(each.attrs.values())
 
 
-def _routes(description: Any) -> Iterator[tuple[str, ...]]:
+def _parts(description: Any, input: int, route: tuple[str, ...] = ()) -> Iterator[Part]:
     if not isinstance(description, SubclassCreationMeta):
-        yield ()
+        yield Part(input, route)
         return
-    if not all(type(each) is int and each >= 0 for each in (*description.outer_size, *description.outer_stride)):
-        raise NotLean("a tensor subclass has dynamic sizes")
     for name, inner in description.attrs.items():
-        yield from ((name, *route) for route in _routes(inner))
+        yield from _parts(inner, input, (*route, name))
+    for measure, numbers in (("size", description.outer_size), ("stride", description.outer_stride)):
+        if not all(each is None or type(each) is int for each in numbers):
+            raise NotLean("the sizes of a tensor subclass are still symbols")
+        yield from (Part(input, route, (measure, dim)) for dim, each in enumerate(numbers) if each is None)
 
 
 def parts_of_inputs(metadata: Any) -> list[Part]:
@@ -44,7 +47,7 @@ def parts_of_inputs(metadata: Any) -> list[Part]:
     inputs = metadata.subclass_inp_meta
     if not any(_wrappers(inputs)):
         return []
-    return [Part(index, route) for index, each in enumerate(inputs) for route in _routes(each)]
+    return [part for index, each in enumerate(inputs) for part in _parts(each, index)]
 
 
 class _Noter(pickle.Pickler):
@@ -55,6 +58,8 @@ class _Noter(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType):
             self.held += [] if is_fixed(home_of(value)) else [value]
+        elif isinstance(value, torch.SymInt):
+            raise NotReplayable("it returns or differentiates a tensor subclass whose context holds a dynamic size")
         elif dtensor.is_mesh(value):
             self.held.append(value)
         elif type(value).__eq__ is object.__eq__ and not (is_fixed(home_of(value)) or isinstance(value, enum.Enum)):

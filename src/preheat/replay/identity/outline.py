@@ -157,7 +157,8 @@ class Outliner:
         if name == "_is_torch_compile" and issubclass(kind, torch.nn.Module):
             # Plain torch.compile leaves this on a module, and Dynamo reads it from functions alone.
             return name_code(name) in self.names
-        if name.startswith("_") or name_code(name) in self.names:
+        # A mark is an identifier. FSDP keeps its state under a private name that is new in each process, and is none.
+        if (name.startswith("_") and name.isidentifier()) or name_code(name) in self.names:
             return True
         return any(type(vars(base).get(name)) is types.FunctionType for base in kind.__mro__)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import marshal
 import operator
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -109,8 +109,15 @@ def _without_grad(call: Boxed) -> Boxed:
     return run
 
 
+def _fetcher(part: Part) -> Callable[[Any], Any] | None:
+    if part.measure is None:
+        return operator.attrgetter(".".join(part.route)) if part.route else None
+    method, dim = operator.attrgetter(".".join((*part.route, part.measure[0]))), part.measure[1]
+    return lambda wrapper: method(wrapper)()[dim]
+
+
 def _flattened(call: Boxed, parts: Sequence[Part]) -> Boxed:
-    steps = [(part.input, operator.attrgetter(".".join(part.route)) if part.route else None) for part in parts]
+    steps = [(part.input, _fetcher(part)) for part in parts]
 
     def run(inputs: list[Any]) -> Sequence[Any]:
         flat = [inputs[index] if fetch is None else fetch(inputs[index]) for index, fetch in steps]

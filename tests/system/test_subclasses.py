@@ -1,0 +1,110 @@
+"""Tensors that wrap other tensors: a program's own, jagged ones and torchao's."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+SCALED = """
+from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import return_and_correct_aliasing
+OFFSETS = {"sin": 0}
+def dense(it): return it.inner * it.scale + OFFSETS["sin"]
+class Scaled(torch.Tensor):
+    gain = 1
+    def __new__(cls, inner, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, strides=inner.stride(), dtype=torch.float32)
+    def __init__(self, inner, scale): self.inner, self.scale = inner, scale
+    def __repr__(self): return "Scaled"
+    def __tensor_flatten__(self): return ["inner"], {"scale": self.scale}
+    @staticmethod
+    def __tensor_unflatten__(parts, context, size, stride): return Scaled(parts["inner"], context["scale"])
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.detach.default:
+            return return_and_correct_aliasing(op, args, kwargs, Scaled(args[0].inner.detach(), args[0].scale))
+        result = op(*tree_map_only(Scaled, dense, args), **(kwargs or {})) * cls.gain
+        return Scaled(result, 1) if op is torch.ops.aten.neg.default else result
+def plain(it): return (it.inner, it.scale) if isinstance(it, Scaled) else it
+"""
+
+# The change, the call, and what `why` must say.
+CHANGES = {
+    "context": ("", "sine(Scaled(data(4), 2 + VERSION))", "scale of x is 3"),
+    "context_of_an_equal_value": ("", "sine(Scaled(data(4), (2, 2.0)[VERSION]))", "scale of x is 2.0"),
+    "inner_dtype": ("", "sine(Scaled((data(4), torch.arange(4))[VERSION], 2.0))", "x.inner has dtype"),
+    "global_that_it_reads": ("OFFSETS['sin'] = VERSION", "sine(Scaled(data(4), 2))", "OFFSETS"),
+    "class_attribute": ("Scaled.gain = 1 + VERSION", "sine(Scaled(data(4), 2))", "gain"),
+    "helper": ("def dense(it): return it.inner * it.scale + <<1||2>>", "sine(Scaled(data(4), 2))", "dense"),
+    "nested": ("", "sine(Scaled(Scaled(data(4), 2 + VERSION), 2))", "scale of x.inner is 3"),
+    "returned": ("OFFSETS['sin'] = VERSION", "compile(lambda x: -x)(Scaled(data(4), 2))", "OFFSETS"),
+    "dynamic_sizes": (
+        "OFFSETS['sin'] = VERSION",
+        "[compile(lambda x: x.sin() * x.size(0), dynamic=True)(Scaled(data(n, n + 3), 2)) for n in (4, 5)]",
+        "OFFSETS",
+    ),
+    "gradient": (
+        "def grad(f, x):\n    f(x, w := data(4).requires_grad_()).sum().backward()\n    return w.grad",
+        "grad(compile(lambda x, w: x.sin() * w), Scaled(data(4), 2 + VERSION))",
+        "scale of x is 3",
+    ),
+}
+
+
+@pytest.mark.table
+@pytest.mark.parametrize("name", CHANGES)
+def test_subclass_hits_until_its_code_or_context_changes(project, name):
+    change, call, reason = CHANGES[name]
+    source = f"{SCALED}{change}\ndef run(compile):\n    sine = compile(lambda x: x.sin())\n    return plain({call})\n"
+    assert project.write(source).run().served == {"compiles": 1}
+    again = project.run(compiler=False)
+    assert (again.served, again.report["traced"]) == ({"direct_hits": 1}, 0), project.why()
+    assert "direct_hits" not in project.write(source, version=1).run(VERSION=1).served
+    assert reason in "\n".join(project.differences())
+
+
+def test_later_calls_of_a_replayed_entry_check_the_context(project):
+    project.write(f"""{SCALED}
+def run(compile):
+    sine = compile(lambda x: x.sin())
+    return [sine(Scaled(data(4), scale)) for scale in (2, 3, 2)[: 1 + 2 * VERSION]]
+""").run()
+    run = project.run(VERSION=1, on_miss="eager")
+    assert run.served == {"direct_hits": 1, "eager_fallbacks": 1} and run.report["compiled_calls"] == 2
+
+
+def test_jagged_tensor_hits_with_other_lengths(project):
+    project.write("""
+        def run(compile):
+            lengths = ((2, 3, 4), (5, 1, 6))[VERSION]
+            x = torch.nested.nested_tensor([data(n, 8) for n in lengths], layout=torch.jagged)
+            return compile(lambda x: x.sin().sum(dim=1))(x), list(compile(lambda x: x.cos() * 2)(x).unbind())
+    """)
+    assert project.run().served == {"compiles": 2}
+    assert project.run(compiler=False, VERSION=1).served == {"direct_hits": 2}, project.why()
+
+
+TORCHAO = Path(sys.prefix, "apart")
+
+
+@pytest.mark.libraries
+@pytest.mark.skipif(not (TORCHAO / "torchao").exists(), reason="`make test` installs torchao")
+def test_quantised_llama_generates_from_stored_code_until_its_recipe_changes(project):
+    project.write(f"""
+        sys.path.append({str(TORCHAO)!r})
+        import transformers
+        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
+        def run(compile):
+            sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+            torch.manual_seed(int(os.environ.get("WEIGHTS", 0)))
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)).eval()
+            quantize_(model, (Int8WeightOnlyConfig, Int8DynamicActivationInt8WeightConfig)[VERSION]())
+            model.forward = compile(model.forward)
+            options = dict(max_new_tokens=2, do_sample=False, return_dict_in_generate=True, output_logits=True)
+            return model.generate(torch.arange(3, 9)[None], **options).logits
+    """)
+    assert list(project.run().served) == ["compiles"]
+    warm = project.run(compiler=False, WEIGHTS=1)
+    assert (list(warm.served), warm.misses, warm.report["traced"]) == (["direct_hits"], {}, 0), project.why()
+    assert list(project.run(VERSION=1, on_miss="eager").served) == ["eager_fallbacks"]
+    assert "act_quant_kwargs" in project.why()
