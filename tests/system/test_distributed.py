@@ -155,6 +155,71 @@ def test_ranks_share_collectives_but_nothing_that_holds_a_rank_or_group(project)
     assert hits(two_ranks(project)) == dict.fromkeys(cold, 2)
 
 
+SHARDED = """
+    import copy
+    import torch.distributed as dist
+    from torch.distributed.tensor import init_device_mesh
+    join_group()
+    mesh = init_device_mesh("cpu", (2,))
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(8, 16), nn.Linear(16, 8)
+        def forward(self, x): return x + self.b(self.a(x).relu())
+    torch.manual_seed(int(os.environ.get("WEIGHTS", 0)))
+    net = nn.Sequential(Block(), Block())
+    %s
+    same(results(torch.compile), results(lambda it: it))
+    dist.destroy_process_group()
+"""
+
+
+def test_tensor_parallel_ranks_hit_until_a_placement_changes(project):
+    program = """
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+    def results(compile):
+        model = copy.deepcopy(net[0])
+        by_rows = {"a": ColwiseParallel(), "b": RowwiseParallel()}
+        by_columns = {name: ColwiseParallel(output_layouts=Replicate()) for name in "ab"}
+        parallelize_module(model, mesh, (by_rows, by_columns)[VERSION])
+        loss = compile(model)(data(4, 8)).square().mean()
+        loss.backward()
+        return [loss.detach(), *(it.grad.full_tensor() + 0 for it in model.parameters())]
+    """
+    project.write(SHARDED % program)
+    assert served(two_ranks(project)) == {"compiles": 2}
+    assert served(two_ranks(project, compiler=False, WEIGHTS=1)) == {"direct_hits": 2}, project.why()
+    assert served(two_ranks(project, on_miss="eager", VERSION=1)) == {"eager_fallbacks": 2}
+
+
+def test_fsdp_layers_and_their_optimizer_hit_until_a_setting_changes(project):
+    program = """
+    from torch.distributed.fsdp import fully_shard
+    from torch.utils.checkpoint import checkpoint
+    class Checkpointed(nn.Sequential):
+        def forward(self, x): return checkpoint(self[0], x, use_reentrant=False)
+    def results(compile):
+        model = nn.Sequential(*map(Checkpointed, copy.deepcopy(net)))
+        for layer in model:
+            layer.forward = compile(layer.forward)
+            fully_shard(layer, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        optimizer = torch.optim.AdamW(model[0].parameters(), weight_decay=(0.01, 0.5)[VERSION])
+        step = compile(optimizer.step)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(data(4, 8, seed=dist.get_rank()).requires_grad_()).square().mean().backward()
+            step()
+        return [it.full_tensor().detach() + 0 for it in model.parameters()]
+    """
+    project.write(SHARDED % program)
+    assert served(two_ranks(project)) == {"compiles": 3, "direct_hits": 1}
+    assert served(two_ranks(project, compiler=False, WEIGHTS=1)) == {"direct_hits": 4}, project.why()
+    assert served(two_ranks(project, on_miss="eager", VERSION=1)) == {"direct_hits": 2, "eager_fallbacks": 2}
+    assert "weight_decay" in project.why()
+
+
 def test_build_on_two_ranks_compiles_each_variant_once(project):
     project.write("""
         import itertools

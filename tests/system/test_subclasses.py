@@ -76,7 +76,7 @@ def run(compile):
 def test_jagged_tensor_hits_with_other_lengths(project):
     project.write("""
         def run(compile):
-            lengths = ((2, 3, 4), (5, 1, 6))[VERSION]
+            lengths = ((2, 3, 4), (5, 2, 6))[VERSION]
             x = torch.nested.nested_tensor([data(n, 8) for n in lengths], layout=torch.jagged)
             return compile(lambda x: x.sin().sum(dim=1))(x), list(compile(lambda x: x.cos() * 2)(x).unbind())
     """)

@@ -17,7 +17,10 @@ RANK_NAMES = frozenset({"rank", "_rank", "_coordinate_on_dim"})
 # This one only asks whether there is a coordinate, which a mesh's description says.
 ASKS_FOR_MEMBERSHIP = "_is_current_rank_part_of_mesh"
 _SWITCHES = {
-    f"{_PACKAGE}._redistribute": ("_FORCE_MIN_COST_REDISTRIBUTION_PLAN", "_DISABLE_REDISTRIBUTE_TRANSFORM_OPTIMIZATION"),
+    f"{_PACKAGE}._redistribute": (
+        "_FORCE_MIN_COST_REDISTRIBUTION_PLAN",
+        "_DISABLE_REDISTRIBUTE_TRANSFORM_OPTIMIZATION",
+    ),
     "torch.distributed.config": ("compile_on_one_rank", "use_torchcomms"),
 }
 
@@ -29,6 +32,10 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
 
 def is_mesh(value: Any) -> bool:
     return _is_instance(value, "torch.distributed.device_mesh", "DeviceMesh")
+
+
+def is_dtensor(value: Any) -> bool:
+    return _is_instance(value, f"{_PACKAGE}._api", "DTensor")
 
 
 def is_placement(value: Any) -> bool:

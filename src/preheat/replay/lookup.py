@@ -281,7 +281,8 @@ def _differences(candidate: Candidate, query: Query) -> list[Difference]:
         for difference in comparison.of(name, before.get(name), now.get(name), Reason.SETTINGS)
     ]
     assert candidate.body is not None
-    guarded = explain.differences(candidate.body.guards, frame, comparison)
+    with bind.optimizers_set_up(candidate.body, frame):
+        guarded = explain.differences(candidate.body.guards, frame, comparison)
     # Autocast and inference mode show in every tensor's dispatch keys as well.
     found += [it for it in guarded if not (found and " has dispatch keys " in it.text)]
     return found or [Difference(Reason.VALUE, "two inputs or objects are one and the same in one case, not the other")]

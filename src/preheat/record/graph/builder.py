@@ -187,8 +187,9 @@ class _Job:
     def awaited_or_compiled(self, compile: Compile) -> BuiltGraph:
         builder, cache = self.builder, self.cache
         is_shared = bool(self.key and cache and builder.request.reuse)
-        # With no key, others can still load the frame's entry, unless it is tied to this GPU.
-        if not (is_shared or (self._has_subclasses() and self.on_cpu and cache and builder.request.reuse)):
+        # With no key, others can still load the frame's entry, unless it is tied to this GPU or rank.
+        is_untied = self.on_cpu and self.facts and self.facts.has_subclasses and not self.facts.has_dtensors
+        if not (is_shared or (is_untied and cache and builder.request.reuse)):
             builder.request.stop_sharing()
         started = time.perf_counter()
         with contextlib.ExitStack() as lease:
@@ -211,8 +212,9 @@ class _Job:
 
     def _tuned_for(self) -> int:
         """The product of the dynamic sizes that kernels would be tuned for."""
-        sizes = (self.hints.get(it.node.expr, it.node.hint) for it in self.symbols)
-        return min(math.prod(max(1, size or 1) for size in sizes), 2**62)
+        hints = (self.hints.get(it.node.expr, it.node.hint) for it in self.symbols)
+        # The hint of a ragged size is no number.
+        return min(math.prod(max(1, it or 1) for it in hints if not isinstance(it, torch.SymInt)), 2**62)
 
     def _is_well_tuned(self, record: Graph) -> bool:
         if not (self.hints and record.tuned_for and self.builder.request.may_build):

@@ -12,6 +12,7 @@ from torch._dynamo.utils import get_static_address_type
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_mutation
 from torch.fx import GraphModule, Node
 
+from preheat.compat import dtensor
 from preheat.entry.digest import InputDigest, of_inputs
 from preheat.errors import NotReplayable
 from preheat.record.account.calls import RealCall, function_of
@@ -55,10 +56,10 @@ def lifted_inputs(graph: GraphModule) -> dict[str, torch.Tensor]:
     return {**dict(graph.named_parameters(remove_duplicate=False)), **dict(graph.named_buffers(remove_duplicate=False))}
 
 
-def _has_subclasses(graph: GraphModule) -> bool:
+def _wrappers_in(graph: GraphModule) -> list[Any]:
     nodes = (node for each in graph.modules() if isinstance(each, GraphModule) for node in each.graph.nodes)
     examples = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in nodes])
-    return any(map(subclasses.is_wrapper, [*examples, *lifted_inputs(graph).values()]))
+    return list(filter(subclasses.is_wrapper, [*examples, *lifted_inputs(graph).values()]))
 
 
 class GraphFacts:
@@ -76,7 +77,8 @@ class GraphFacts:
         self.numbers: set[int] = set()
         self.has_side_effects = False
         # Their code is too large to walk whole, so the graph has no key, and its entry checks the code that ran.
-        self.has_subclasses = _has_subclasses(graph)
+        self.has_subclasses = bool(wrappers := _wrappers_in(graph))
+        self.has_dtensors = any(map(dtensor.is_dtensor, wrappers))
         self._lifted = {id(tensor): index for index, tensor in enumerate(lifted_inputs(graph).values())}
         self.digest = self._graph(graph)
 

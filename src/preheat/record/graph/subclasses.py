@@ -50,6 +50,10 @@ def parts_of_inputs(metadata: Any) -> list[Part]:
     return [part for index, each in enumerate(inputs) for part in _parts(each, index)]
 
 
+def _is_equal_only_to_itself(value: Any) -> bool:
+    return not any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
+
+
 class _Noter(pickle.Pickler):
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
@@ -62,7 +66,7 @@ class _Noter(pickle.Pickler):
             raise NotReplayable("it returns or differentiates a tensor subclass whose context holds a dynamic size")
         elif dtensor.is_mesh(value):
             self.held.append(value)
-        elif type(value).__eq__ is object.__eq__ and not (is_fixed(home_of(value)) or isinstance(value, enum.Enum)):
+        elif _is_equal_only_to_itself(value) and not (is_fixed(home_of(value)) or isinstance(value, enum.Enum)):
             raise NotReplayable(f"the context of a tensor subclass holds {name_of(value)}, which no copy is equal to")
         return NotImplemented
 

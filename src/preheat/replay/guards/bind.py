@@ -8,7 +8,7 @@ import marshal
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -150,6 +150,17 @@ def arguments_fit(guards: Guards, frame: Frame) -> bool:
             return not any(tensor_differences(each, values[each.path]) for each in guards.tensors if each.is_argument)
     except Unreachable:
         return False
+
+
+@contextlib.contextmanager
+def optimizers_set_up(body: Body, frame: Frame) -> Iterator[None]:
+    """Gives the frame's optimizers the state that the entry's guards speak of, for the block alone."""
+    values = Values(body.guards.paths, frame, body.guards.imports)
+    with contextlib.ExitStack() as undo:
+        with torch._C.DisableTorchFunction(), contextlib.suppress(Unreachable):
+            for setup in body.optimizer_setup:
+                optimizers.set_up(values[setup.path], setup, undo)
+        yield
 
 
 def bind(body: Body, frame: Frame, fingerprints: Fingerprinter) -> Bound | None:

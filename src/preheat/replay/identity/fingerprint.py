@@ -348,7 +348,10 @@ class Fingerprinter:
             # Its dimension or reduction is kept in C++, and shows only in its text.
             return {"text": repr(value), "attributes": self.of(getattr(value, "__dict__", {}))}
         if isinstance(value, tuple) and hasattr(type(value), "_fields"):
-            return {"items": self.of(tuple(tuple.__iter__(value))), "attributes": self.of(getattr(value, "__dict__", {}))}
+            return {
+                "items": self.of(tuple(tuple.__iter__(value))),
+                "attributes": self.of(getattr(value, "__dict__", {})),
+            }
         if isinstance(value, types.MethodType):
             return {"function": self.of(value.__func__), "self": self.of(value.__self__)}
         if isinstance(value, functools.partial):

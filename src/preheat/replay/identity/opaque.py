@@ -286,7 +286,9 @@ class _Reach:
         if by_name(value) is not None and not isinstance(value, dataclasses.Field):
             self.visit_all(label, state_of_named(value))
             return self.fingerprints.of(value)
-        if is_torch_name(type(value).__module__) and (hasattr(type(value), "__members__") or dtensor.is_placement(value)):
+        if is_torch_name(type(value).__module__) and (
+            hasattr(type(value), "__members__") or dtensor.is_placement(value)
+        ):
             return self.fingerprints.of(value)
         if dtensor.is_mesh(value) and self.ran is not None:
             return self.fingerprints.of(value)
