@@ -43,6 +43,25 @@ CHANGES = {
         "[compile(lambda x: x.sin() * x.size(0), dynamic=True)(Scaled(data(n, n + 3), 2)) for n in (4, 5)]",
         "OFFSETS",
     ),
+    "inner_offset": (
+        "def dense(it): return it.inner.as_strided((2,), (1,), 4)",
+        "sine(Scaled(data(8)[2 * VERSION :][:4], 2))",
+        "storage_offset",
+    ),
+    "reach_of_one_of_two_equal_contexts": (
+        "def dense(it): return it.inner * it.scale(1)\n"
+        "def by(k):\n    exec('def scale(x): return x * K', scope := {'K': k, '__name__': 'scales'})\n"
+        "    return scope['scale']",
+        "compile(lambda x, y: x.sin() + y.cos())(Scaled(data(4), by(2 + VERSION)), Scaled(data(4), by(2)))",
+        "K",
+    ),
+    "rule_of_an_operator": (
+        "library = torch.library.Library('own', 'FRAGMENT')\nlibrary.define('f(Tensor x) -> Tensor')\n"
+        "library.impl('f', lambda x: x * 2, 'CPU')\ntorch.library.register_fake('own::f', lambda x: x.clone())\n"
+        "if VERSION: torch.library.register_torch_dispatch('own::f', Scaled, lambda *given: given[3][0].inner * 5)",
+        "compile(lambda x: torch.ops.own.f(x).sin())(Scaled(data(4), 2))",
+        "own::f",
+    ),
     "gradient": (
         "def grad(f, x):\n    f(x, w := data(4).requires_grad_()).sum().backward()\n    return w.grad",
         "grad(compile(lambda x, w: x.sin() * w), Scaled(data(4), 2 + VERSION))",
@@ -73,8 +92,27 @@ def run(compile):
     assert run.served == {"direct_hits": 1, "eager_fallbacks": 1} and run.report["compiled_calls"] == 2
 
 
-def test_jagged_tensor_hits_with_other_lengths(project):
+@pytest.mark.parametrize("scale", ["[2]", "object()"])
+def test_returned_subclass_is_not_stored_if_a_copy_of_its_context_would_differ(project, scale):
+    project.write(f"""{SCALED}
+class Kept(Scaled):
+    def __new__(cls, inner, scale): return torch.Tensor._make_wrapper_subclass(cls, inner.shape)
+    @staticmethod
+    def __tensor_unflatten__(parts, context, size, stride): return Kept(parts["inner"], context["scale"])
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None): return Kept(op(args[0].inner), args[0].scale)
+    __metadata_guard__ = classmethod(lambda cls, old, new: True)
+def run(compile): return compile(lambda x: x.sin())(Kept(data(4), scale := {scale})).scale is scale
+""").run()
+    assert project.run().misses == {"unsupported": 1} and "which can change" in project.why()
+
+
+def test_jagged_tensor_hits_with_other_lengths_but_not_with_another_operator(project):
     project.write("""
+        if os.environ.get("RULE"):
+            from torch.nested._internal import ops
+            @ops.register_jagged_func(torch.ops.aten.cos.default, "self: jt_all")
+            def cosine(op, x): return ops.NestedTensor(x._values * 7, **ops.extract_kwargs(x))
         def run(compile):
             lengths = ((2, 3, 4), (5, 2, 6))[VERSION]
             x = torch.nested.nested_tensor([data(n, 8) for n in lengths], layout=torch.jagged)
@@ -82,6 +120,7 @@ def test_jagged_tensor_hits_with_other_lengths(project):
     """)
     assert project.run().served == {"compiles": 2}
     assert project.run(compiler=False, VERSION=1).served == {"direct_hits": 2}, project.why()
+    assert project.run(RULE=1).served == {"compiles": 2}
 
 
 TORCHAO = Path(sys.prefix, "apart")

@@ -42,6 +42,11 @@ def is_placement(value: Any) -> bool:
     return _is_instance(value, f"{_PACKAGE}.placement_types", "Placement")
 
 
+def is_description(value: Any) -> bool:
+    """Returns True for what says how a DTensor is laid out. In early versions its context holds a whole spec."""
+    return is_placement(value) or is_mesh(value) or _is_instance(value, f"{_PACKAGE}._dtensor_spec", "DTensorSpec")
+
+
 def _outline(mesh: Any) -> dict[str, Any]:
     names = tuple(getattr(mesh, "_dim_group_names", ()))
     groups = map(torch._C._distributed_c10d._resolve_process_group, names)

@@ -29,12 +29,13 @@ def applies(guards: Translator, graphs: Sequence[BuiltGraph]) -> bool:
 
 
 def _of_inputs(guards: Translator) -> Iterator[int]:
-    """Yields the paths of the wrappers' classes, and of one of each distinct context."""
+    """Yields the paths of the wrappers' classes, and of each context. Equal contexts may reach different things."""
     wrappers = [each.path for each in guards.tensors.values() if subclasses.is_wrapper(guards.values[each.path])]
     for path in {type(guards.values[path]): path for path in wrappers}.values():
         yield guards.table.add("type({0})", path)
-    for path in {pin.fingerprint: pin.path for pin in guards.pins if pin.hold is Hold.CONTEXT}.values():
-        yield guards.table.add("context_of({0})", path)
+    for pin in guards.pins:
+        if pin.hold is Hold.CONTEXT:
+            yield guards.table.add("context_of({0})", pin.path)
 
 
 def _paths_to(value: Any, guards: Translator, census: Census) -> list[int]:
@@ -65,6 +66,7 @@ def write(
     def cover(path: int, probe: Probe) -> None:
         walked.update(map(id, guards.fingerprints.walked.get(guards.fact(path, probe), ())))
 
+    cover(table.add("jagged_rules()"), Probe.OPAQUE)
     operators = [*census.sightings.calls.operators.values(), *(op for it in graphs for op in it.ran.operators.values())]
     for name in sorted({name for each in operators for name in opaque.operator_names(each)}):
         cover(table.add(repr(name)), Probe.OPERATOR)

@@ -47,7 +47,7 @@ def write(guards: Translator, questions: Collection[str], names: Collection[str]
     # An offset given to as_strided counts from the storage, and Inductor builds the input's own into the kernel.
     if any(name.startswith("as_strided") or name in ("resize_", "resize_as_", "set_") for name in names):
         traits.add("storage_offset")
-    if any(built.facts and built.facts.opaque for built in graphs):
+    if any(built.facts and (built.facts.opaque or built.facts.has_subclasses) for built in graphs):
         traits |= {"storage_offset", "is_leaf", "_is_view"}
     paths = [tensor.path for tensor in guards.tensors.values()]
     for path in paths:

@@ -371,7 +371,7 @@ class _Job:
         mutated = (split or assembly).mutated_inputs()
         if not (split or len(assembly.metadata.input_info) == len(self.inputs)) or not self._apart(mutated):
             raise NotReplayable("it changes an input that shares memory with another input")
-        shelves = Shelves(shelf, GpuShelf(), built.pickled)
+        shelves = Shelves(shelf, GpuShelf(), built.pickled, self.facts.with_new_contexts)
         captured = split.capture(shelves) if split else capture.capture(built.call, assembly, shelves)
         data = records.pack(captured)
         digest = of_content(data)

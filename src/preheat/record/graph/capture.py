@@ -221,7 +221,7 @@ def _lean(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram:
 def _for_torch(compiled: Any, assembly: AotPieces, shelves: Shelves, why: NotLean) -> TorchProgram:
     if getattr(compiled, "serialize", None) is None:
         raise NotReplayable(f"{why}, and torch cannot serialise it")
-    shelves.pickled.extend(subclasses.held_by_pickle(assembly.metadata))
+    shelves.pickled.extend(subclasses.held_by_pickle(assembly.metadata, assembly.autograd, shelves.with_new_contexts))
     bundled = BundledAOTAutogradSerializableCallable
     pickled = bundled.serialize_compile_artifacts(bundled(compiled))
     entry = compiled.serialize()

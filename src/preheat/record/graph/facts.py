@@ -78,6 +78,9 @@ class GraphFacts:
         self.has_side_effects = False
         # Their code is too large to walk whole, so the graph has no key, and its entry checks the code that ran.
         self.has_subclasses = bool(wrappers := _wrappers_in(graph))
+        # The classes that put their context into a new container each time, so that nothing else can hold that.
+        kept = {type(it) for it in wrappers if subclasses.context_of(it) is subclasses.context_of(it)}
+        self.with_new_contexts = set(map(type, wrappers)) - kept
         self.has_dtensors = any(map(dtensor.is_dtensor, wrappers))
         self._lifted = {id(tensor): index for index, tensor in enumerate(lifted_inputs(graph).values())}
         self.digest = self._graph(graph)

@@ -6,7 +6,7 @@ import enum
 import io
 import pickle
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ from preheat.entry.program import Part
 from preheat.errors import NotLean, NotReplayable
 from preheat.replay.identity.fingerprint import name_of
 from preheat.replay.identity.origins import home_of, is_fixed
+
+_BY_NAME = (type, types.FunctionType, enum.Enum)
+# A SymInt gets a refusal of its own, as it is pickled.
+_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.layout, torch.SymInt)
 
 
 def _wrappers(descriptions: Any) -> Iterator[Any]:
@@ -50,8 +54,15 @@ def parts_of_inputs(metadata: Any) -> list[Part]:
     return [part for index, each in enumerate(inputs) for part in _parts(each, index)]
 
 
-def _is_equal_only_to_itself(value: Any) -> bool:
-    return not any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
+def _refuse_unless_a_value(value: Any, kind: type) -> None:
+    """Refuses a part of a context unless a copy of it is as good as itself, now and after any change."""
+    if isinstance(value, tuple | frozenset) and not getattr(value, "__dict__", None):
+        for each in value:
+            _refuse_unless_a_value(each, kind)
+    elif not (isinstance(value, _BY_NAME) or type(value) in _VALUES or dtensor.is_description(value)):
+        raise NotReplayable(
+            f"it makes a {name_of(kind)} whose context holds a {name_of(type(value))}, which can change"
+        )
 
 
 class _Noter(pickle.Pickler):
@@ -62,23 +73,34 @@ class _Noter(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType):
             self.held += [] if is_fixed(home_of(value)) else [value]
-        elif isinstance(value, torch.SymInt):
-            raise NotReplayable("it returns or differentiates a tensor subclass whose context holds a dynamic size")
+        elif isinstance(value, torch.SymInt | torch.Tensor):
+            raise NotReplayable("the context of a tensor subclass holds a dynamic size or a tensor")
         elif dtensor.is_mesh(value):
             self.held.append(value)
-        elif _is_equal_only_to_itself(value) and not (is_fixed(home_of(value)) or isinstance(value, enum.Enum)):
-            raise NotReplayable(f"the context of a tensor subclass holds {name_of(value)}, which no copy is equal to")
         return NotImplemented
 
 
-def held_by_pickle(metadata: Any) -> list[Any]:
-    """Returns the program's classes and functions that torch's own loader will look up by name, and any meshes."""
-    described = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta, *metadata.subclass_tangent_meta)
+def _class_of(description: Any) -> type:
+    kind: type = description.original_subclass_type or type(description.original_subclass)
+    return kind
+
+
+def held_by_pickle(metadata: Any, autograd: Any, with_new_contexts: Container[type]) -> list[Any]:
+    """Returns the program's classes and functions that torch's own loader will look up by name, and any meshes.
+
+    That loader builds wrappers from copies of their contexts, so a context that a copy cannot stand for is refused.
+    """
+    gradients = getattr(getattr(autograd, "maybe_subclass_meta", None), "grad_input_metas", None) or ()
+    made = list(_wrappers((*metadata.subclass_fw_graph_out_meta, *metadata.subclass_tangent_meta, *gradients)))
+    for each in made:
+        kind, context = _class_of(each), each.meta
+        if kind in with_new_contexts and type(context) in (dict, list):
+            context = tuple(context.items() if type(context) is dict else context)
+        _refuse_unless_a_value(context, kind)
     noter = _Noter()
-    for each in _wrappers(described):
-        kind = each.original_subclass_type or type(each.original_subclass)
+    for each in (*_wrappers(metadata.subclass_inp_meta), *made):
         try:
-            noter.dump((kind, each.meta))
+            noter.dump((_class_of(each), each.meta))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise NotReplayable(f"{name_of(kind)} or its context cannot be pickled: {error}") from None
+            raise NotReplayable(f"{name_of(_class_of(each))} or its context cannot be pickled: {error}") from None
     return noter.held

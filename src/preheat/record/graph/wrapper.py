@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import marshal
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,8 @@ class Shelves(NamedTuple):
     gpu: GpuShelf
     # What torch's pickle of the graph holds of the program's: the classes and functions that it names, and meshes.
     pickled: list[Any]
+    # As in GraphFacts.
+    with_new_contexts: Container[type]
 
 
 def _kernel_call(node: ast.AST) -> ast.Call | None:

@@ -225,6 +225,7 @@ NAMESPACE: dict[str, Any] = {
     "context_of": subclasses.context_of,
     "observed": lambda ran, *roots: Observed(frozenset(ran.split()), roots),
     "dtensor_rules": registries.dtensor_rules,
+    "jagged_rules": registries.jagged_rules,
     "own_rank": lambda: torch.distributed.get_rank(),
     "in_insertion_order": in_insertion_order,
     "ordered_keys": lambda mapping: list(collections.OrderedDict.keys(mapping)),

@@ -106,6 +106,7 @@ _SPELLINGS = [
         (r"^observed\(.*", r"the code of its tensor subclasses"),
         (r"\.__tensor_flatten__\(\)\[0\]", r"'s list of inner tensors"),
         (r"^dtensor_rules\(\)", r"DTensor's rules"),
+        (r"^jagged_rules\(\)", r"the operators of jagged tensors"),
         (r"^own_rank\(\)", r"the rank"),
         (r"^lineage\(.*", r"which classes derive from which"),
         (r"^storages\(.*", r"which inputs share memory"),

@@ -533,6 +533,8 @@ def _operator(fingerprints: Fingerprinter, name: str) -> str:
             raise NotReplayable(f"the operator {packet} has no fake registered from Python")
         else:
             functions = {"fake": registered.fake_impl.kernel.func}
+        if rules := registered.torch_dispatch_rules._data:
+            functions["torch_dispatch"] = dict(rules)
         if torch.is_grad_enabled() and any(map(has_kernel, ("Autograd", "AutogradCPU", "AutogradCUDA"))):
             raise NotReplayable(f"the backward of {packet} cannot be read back; define it with torch.library.custom_op")
     functions |= {f"{key} kernel": kernel for key, kernel in op.py_kernels.items()}

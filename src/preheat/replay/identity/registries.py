@@ -11,6 +11,7 @@
 | classes registered with an ABC | by asking again what Dynamo asked; ``virtual_subclasses``, for untraced code |
 | kernels registered over torch's operators | ``overrides``, in the ambient state |
 | DTensor's sharding rules and switches | ``dtensor_rules``, where a trace has met a device mesh |
+| the program's operators for jagged tensors | ``jagged_rules``, where a trace has met a tensor subclass |
 """
 
 from __future__ import annotations
@@ -96,6 +97,13 @@ def _functions_in(value: Any, depth: int = 0) -> Iterator[Any]:
         held = list(vars(value).values()) if dataclasses.is_dataclass(type(value)) else []
     for each in held if depth < _DEEPEST_RULE else ():
         yield from _functions_in(each, depth + 1)
+
+
+def jagged_rules() -> dict[str, Any]:
+    """Returns the program's own functions in the table that says how a jagged tensor runs each operator."""
+    table = getattr(imports.loaded("torch.nested._internal.ops"), "JAGGED_OPS_TABLE", {})
+    own = ((op, [each for each in _functions_in(rule) if not is_fixed(home_of(each))]) for op, rule in table.items())
+    return {str(op): functions for op, functions in own if functions}
 
 
 def dtensor_rules() -> dict[str, Any]:
