@@ -6,7 +6,7 @@ TORCH ?= 2.16.0
 TORCH_PYTHON ?=
 # What `make test-torch` runs: the tests that meet torch's insides, and a seeded share of the tables of programs.
 TESTS ?= tests/programs tests/system/test_warm_start.py tests/system/test_fx.py tests/system/test_report.py \
-	tests/unit/compat tests/unit/fx tests/unit/record tests/unit/replay tests/unit/runtime \
+	tests/system/test_subclasses.py tests/unit/compat tests/unit/fx tests/unit/record tests/unit/replay tests/unit/runtime \
 	--deselect tests/programs/test_hunt.py::test_hunt_finds_stale_hits_in_an_unsound_release
 
 BIN = .venv/bin

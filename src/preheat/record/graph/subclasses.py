@@ -6,7 +6,7 @@ import enum
 import io
 import pickle
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from preheat.errors import NotLean, NotReplayable
 from preheat.replay.identity.fingerprint import name_of
 from preheat.replay.identity.origins import home_of, is_fixed
 
+_MEASURES = ("size", "stride")
 _BY_NAME = (type, types.FunctionType, enum.Enum)
 # A SymInt gets a refusal of its own, as it is pickled.
 _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.layout, torch.SymInt)
@@ -30,23 +31,30 @@ def _wrappers(descriptions: Any) -> Iterator[Any]:
             yield from _wrappers(each.attrs.values())
 
 
-def _parts(description: Any, input: int, route: tuple[str, ...] = ()) -> Iterator[Part]:
+def _measures(input: int, route: tuple[str, ...], sizes: Iterable[bool], strides: Iterable[bool]) -> Iterator[Part]:
+    """Yields a part for each size and stride that is marked as dynamic."""
+    for measure, marks in zip(_MEASURES, (sizes, strides), strict=True):
+        yield from (Part(input, route, (measure, dim)) for dim, is_dynamic in enumerate(marks) if is_dynamic)
+
+
+def _parts(description: Any, input: int, route: tuple[str, ...] = ()) -> list[Part]:
     if not isinstance(description, SubclassCreationMeta):
-        yield Part(input, route)
-        return
-    for name, inner in description.attrs.items():
-        yield from _parts(inner, input, (*route, name))
-    for measure, numbers in (("size", description.outer_size), ("stride", description.outer_stride)):
-        if not all(each is None or type(each) is int for each in numbers):
-            raise NotLean("the sizes of a tensor subclass are still symbols")
-        yield from (Part(input, route, (measure, dim)) for dim, each in enumerate(numbers) if each is None)
+        # Only later versions of torch pass an inner tensor's own sizes.
+        marks = (getattr(description, f"{name}_symbol_placeholders", ()) if route else () for name in _MEASURES)
+        return [Part(input, route), *_measures(input, route, *marks)]
+    parts = [part for name, inner in description.attrs.items() for part in _parts(inner, input, (*route, name))]
+    outer = (description.outer_size, description.outer_stride)
+    parts += _measures(input, route, *([each is None for each in numbers] for numbers in outer))
+    if len(parts) != description.arg_count:
+        raise NotLean("a tensor subclass is taken apart in an unknown way")
+    return parts
 
 
 def parts_of_inputs(metadata: Any) -> list[Part]:
     """Returns where each input of the flat graph comes from, or nothing if no input is a wrapper."""
     if any(_wrappers(metadata.subclass_fw_graph_out_meta)):
         raise NotLean("it returns a tensor subclass")
-    if getattr(metadata, "act_input_indices", None):
+    if any(getattr(metadata, name, None) for name in ("act_input_indices", "act_input_paths")):
         raise NotLean("an input is the result of a collective that is under way")
     inputs = metadata.subclass_inp_meta
     if not any(_wrappers(inputs)):
@@ -73,8 +81,8 @@ class _Noter(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType):
             self.held += [] if is_fixed(home_of(value)) else [value]
-        elif isinstance(value, torch.SymInt | torch.Tensor):
-            raise NotReplayable("the context of a tensor subclass holds a dynamic size or a tensor")
+        elif isinstance(value, torch.SymInt):
+            raise NotReplayable("the context of a tensor subclass holds a dynamic size")
         elif dtensor.is_mesh(value):
             self.held.append(value)
         return NotImplemented
