@@ -6,18 +6,18 @@ Such a *wrapper* consists of its inner tensors and a *context*, which holds all 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def is_wrapper(value: Any) -> bool:
     kind = type(value)
-    return kind not in _PLAIN and issubclass(kind, torch.Tensor) and is_traceable_wrapper_subclass(value)
+    return issubclass(kind, torch.Tensor) and kind not in _PLAIN and is_traceable_wrapper_subclass(value)
 
 
 def context_of(wrapper: Any) -> Any:
@@ -29,15 +29,17 @@ def parts_of(wrapper: Any) -> dict[str, Any]:
     return {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
 
 
-def layers_of(value: Any) -> Iterator[Any]:
-    """Yields a value, and if it is a wrapper, its parts at any depth."""
-    yield value
-    for part in parts_of(value).values() if is_wrapper(value) else ():
-        yield from layers_of(part)
-
-
-def plain_tensors_in(value: Any) -> list[torch.Tensor]:
-    return [each for each in layers_of(value) if isinstance(each, torch.Tensor) and not is_wrapper(each)]
+def unwrapped(values: Collection[Any]) -> Collection[torch.Tensor]:
+    """Returns the tensors among the values, with each wrapper replaced by its inner tensors at any depth."""
+    if _PLAIN.issuperset(map(type, values)):
+        return values
+    found: list[torch.Tensor] = []
+    for each in values:
+        if is_wrapper(each):
+            found += unwrapped(parts_of(each).values())
+        elif isinstance(each, torch.Tensor):
+            found.append(each)
+    return found
 
 
 def rebuilt(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -23,15 +23,17 @@ from preheat.replay.identity import opaque
 from preheat.replay.identity.fingerprint import code_digest, literal
 
 
+def _paths_of_wrappers(guards: Translator) -> list[int]:
+    return [each.path for each in guards.tensors.values() if subclasses.is_wrapper(guards.values[each.path])]
+
+
 def applies(guards: Translator, graphs: Sequence[BuiltGraph]) -> bool:
-    has_input = any(subclasses.is_wrapper(guards.values[each.path]) for each in guards.tensors.values())
-    return has_input or any(built.facts and built.facts.has_subclasses for built in graphs)
+    return bool(_paths_of_wrappers(guards)) or any(built.facts and built.facts.has_subclasses for built in graphs)
 
 
 def _of_inputs(guards: Translator) -> Iterator[int]:
     """Yields the paths of the wrappers' classes, and of each context. Equal contexts may reach different things."""
-    wrappers = [each.path for each in guards.tensors.values() if subclasses.is_wrapper(guards.values[each.path])]
-    for path in {type(guards.values[path]): path for path in wrappers}.values():
+    for path in {type(guards.values[path]): path for path in _paths_of_wrappers(guards)}.values():
         yield guards.table.add("type({0})", path)
     for pin in guards.pins:
         if pin.hold is Hold.CONTEXT:

@@ -32,7 +32,6 @@ MARKS = frozenset(
     )
 ) - {version.DYNAMIC_SIZES_MARK}
 _ABSENT = object()
-_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def same(live: Any, bound: Any) -> bool:
@@ -71,17 +70,11 @@ def marks_within(tensor: torch.Tensor, allowed: Mapping[str, Sequence[str]]) -> 
     return all(name in allowed and set(held) <= set(allowed[name]) for name, held in marks_of(tensor).items())
 
 
-def _unwrapped(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    if _PLAIN_TENSORS.issuperset(map(type, tensors)):
-        return tensors
-    return [inner for each in tensors for inner in subclasses.plain_tensors_in(each)]
-
-
 def apart(mutated: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """True if no mutated tensor shares memory with another input. Graphs are compiled on that assumption."""
     spans = []
     for is_mutated, tensors in ((True, mutated), (False, others)):
-        for tensor in _unwrapped(tensors):
+        for tensor in subclasses.unwrapped(tensors):
             if tensor.layout is torch.strided and (size := tensor.nbytes):
                 if not tensor.is_contiguous():
                     size = extent(tensor) * tensor.element_size()

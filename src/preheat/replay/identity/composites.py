@@ -51,7 +51,7 @@ def kernel_of(op: Any) -> tuple[types.FunctionType, dict[str, Any]]:
         sys.setprofile(on_event)
         try:
             call(getattr(torch._C.DispatchKey, _KEY), *args, **kwargs)
-        except (_Entered, Exception):
+        except (_Entered, Exception):  # If the dispatcher refuses the stand-ins, that is reported below.
             pass
         finally:
             sys.setprofile(outer)

@@ -259,7 +259,8 @@ class _Reach:
 
     def visit_all(self, label: str, members: dict[str, Any], only_new: bool = False, are_named: bool = False) -> None:
         for name, member in members.items():
-            self.exposure.note_way(member, name if are_named else None)
+            if self.ran is not None:
+                self.exposure.note_way(member, name if are_named else None)
             if not (only_new and f"{label}.{name}" in self.found):
                 self.visit(f"{label}.{name}", member)
 
@@ -384,7 +385,8 @@ class _Reach:
         built_in = builtins_of(function)
         home = self.unique(str(scope.get("__name__")), scope)
         for step, following in itertools.pairwise(dis.get_instructions(code)):
-            self.exposure.note_step(step, following)
+            if self.ran is not None:
+                self.exposure.note_step(step, following)
             is_handled = following.opname != "CONTAINS_OP"
             self.compares_identity |= following.opname == "IS_OP" and step.opname != "LOAD_CONST"
             if is_handled and step.opname.startswith("LOAD_") and isinstance(step.argval, str):
