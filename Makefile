@@ -36,10 +36,10 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/has-dev
+benchmark: .venv/has-dev .venv/has-torchao
 	$(BIN)/python benchmarks/startup.py $(WORKLOADS)
 
-benchmark-all: benchmark
+benchmark-all: benchmark .venv/has-sweep
 	for name in profiles serving recording lookup leases large_bundle fx_updater report sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-gpu: $(if $(GPU_PYTHON),,$(OTHER)/has-demo)
@@ -65,6 +65,11 @@ $(BIN)/uv:
 # Apart from the rest, or transformers would import it in every test and benchmark.
 .venv/has-torchao: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --target .venv/apart --no-deps torchao==0.18.0
+	@touch $@
+
+.venv/has-sweep: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --target .venv/sweep --no-deps \
+		diffusers==0.43.0 peft==0.22.0 pillow importlib-metadata zipp
 	@touch $@
 
 .venv/has-%: pyproject.toml | $(BIN)/uv

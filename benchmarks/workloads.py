@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +50,22 @@ class Pretrained(Workload):
         return snapshot_download(
             self.repository, allow_patterns=["config.json", "generation_config.json", "model.safetensors"]
         )
+
+
+class Quantised(Pretrained):
+    def load(self, folder: str) -> Any:
+        # Where `make` puts torchao, so that transformers does not import it in the other workloads.
+        sys.path.append(os.path.join(sys.prefix, "apart"))
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        quantize_(model := super().load(folder), Int8WeightOnlyConfig())
+        return model
+
+
+class Frozen(Pretrained):
+    def load(self, folder: str) -> Any:
+        os.environ["TORCHINDUCTOR_FREEZING"] = "1"
+        return super().load(folder)
 
 
 def tokens(batch: int, length: int) -> dict[str, Any]:
@@ -111,4 +129,6 @@ WORKLOADS = {
     ),
     "train": Pretrained("MiniLM training step", "AutoModel", _train, MINILM, rounding=5e-6),
     "generate": Pretrained("distilgpt2 generate()", "AutoModelForCausalLM", _generate, "distilbert/distilgpt2"),
+    "quantised": Quantised("MiniLM, int8 weights", "AutoModel", _encode, MINILM),
+    "frozen": Frozen("ResNet-50, frozen", "AutoModelForImageClassification", _classify, "microsoft/resnet-50"),
 }

@@ -9,6 +9,7 @@ PROGRAMS = cases("replayed.txt")
 
 # These import Dynamo themselves, or use a part of torch that does.
 USE_DYNAMO = {
+    "attribute_set_around_a_higher_order_operator",
     *("activation_checkpointing", "break_inside_a_module", "custom_operator", "disabled_helpers"),
     *("lazy_module", "marked_dynamic", "momentum_step", "optimizer_step"),
 }

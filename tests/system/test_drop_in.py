@@ -120,7 +120,11 @@ def test_index_out_of_range_is_still_an_error_when_replayed(project):
             *("", "isolate_recompiles=True", "isolate_recompiles"),
             marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.compile has no such argument"),
         ),
-        ("torch.set_grad_enabled(False)", "options={'freezing': True}", "freezing"),
+        (
+            "torch.set_grad_enabled(False)",
+            "options={'freezing': True, 'freezing_discard_parameters': True}",
+            "freezing_discard_parameters removes the weights",
+        ),
         ("f = lambda x, shift=torch.compiler.allow_in_graph(lambda x: x + len(sys.argv)): shift(x)", "", "module sys"),
     ],
 )
@@ -233,3 +237,26 @@ def test_compiled_but_never_called_is_said(project):
     """)
     [warning] = project.cli("run", "app.py", strict=0).warnings
     assert "Model was compiled but never called" in warning
+
+
+AROUND_PREHEAT = {
+    "dynamo": ("torch._dynamo.optimize('inductor')(f)(data(4))", "f was compiled", "did not come through preheat"),
+    "inductor": (
+        "torch._inductor.compile(torch.fx.symbolic_trace(lambda x: (f(x),)), [data(4)])",
+        "<module> was compiled",
+        "did not come through preheat",
+    ),
+    "announced": (
+        "torch.compile(f, options={'guard_filter_fn': lambda guards: [True] * len(guards)})(data(4))",
+        "f was left to torch.compile",
+        "guard_filter_fn",
+    ),
+}
+
+
+@pytest.mark.parametrize("route", AROUND_PREHEAT)
+def test_compile_that_goes_around_preheat_is_one_miss_with_a_reason(project, route):
+    call, *said = AROUND_PREHEAT[route]
+    run = project.write(f"def f(x): return x + 1\n{call}").run()
+    assert (run.served, run.misses) == ({"compiles": 1}, {"unsupported": 1})
+    assert all(text in project.why() for text in said), project.why()

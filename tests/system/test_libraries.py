@@ -97,6 +97,36 @@ def test_generate_with_a_cache_gives_eager_s_tokens(project):
     assert_all_direct(project, project.run(compiler=False))
 
 
+# How the model is made, what changes, and what `why` must then say.
+LLAMAS = {
+    "flex_attention": ("config._attn_implementation = 'flex_attention'", "layer.self_attn.scaling *= 2", "scaling"),
+    "freezing": ("torch._inductor.config.freezing = True", "layer.mlp.up_proj.weight.data[0, 0] += 1", "up_proj"),
+}
+
+
+@pytest.mark.table
+@pytest.mark.parametrize("recipe", LLAMAS)
+def test_tuned_llama_generates_from_stored_code_until_it_changes(project, recipe):
+    setup, change, reason = LLAMAS[recipe]
+    project.write(f"""
+        import transformers
+        sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+        config = transformers.LlamaConfig(vocab_size=32, **sizes)
+        {setup}
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(config).eval()
+        layer = model.model.layers[0]
+        if VERSION: {change}
+        model.forward = torch.compile(model.forward)
+        options = dict(max_new_tokens=2, do_sample=False, return_dict_in_generate=True, output_logits=True)
+        print("LOGITS", json.dumps(torch.cat(model.generate(torch.arange(3, 9)[None], **options).logits).tolist()))
+    """)
+    cold, warm = project.run(), project.run(compiler=False)
+    assert_all_direct(project, warm)
+    assert printed(warm, "LOGITS") == printed(cold, "LOGITS")
+    assert project.run(VERSION=1, on_miss="error", check=False).status and reason in project.why()
+
+
 def test_redefined_ipython_cell(project):
     project.write("""
         from IPython.core.interactiveshell import InteractiveShell

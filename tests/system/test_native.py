@@ -200,3 +200,23 @@ def test_sve_code_is_kept_to_its_vector_length(machine):
     machine.flags, machine.bits = {"asimd", "sve", "sve2"}, 128
     assert "SVE vectors of 256 bits, and here they have 128" in shortfall(needs)
     assert "another kind of CPU" in shortfall(old)
+
+
+@pytest.mark.table
+def test_cpp_wrapper_trains_from_stored_code_until_it_is_edited(project):
+    source = """
+        @torch.library.custom_op("own::twice", mutates_args=())
+        def twice(x: torch.Tensor) -> torch.Tensor: return x * 2
+        twice.register_fake(lambda x: torch.empty_like(x))
+        def f(x, w): return (twice(x) @ w + torch.tensor([1.0, 2, 3, 4, 5, 6, 7, 8, 9])).<<sin||cos>>(), x.size(0) * 2
+        def run(compile):
+            fast, w = compile(f, dynamic=True, options={"cpp_wrapper": True}), data(4, 9).requires_grad_()
+            results = [fast(data(size, 4), w) for size in (3, 5)]
+            results[1][0].sum().backward()
+            return results, w.grad
+    """
+    assert project.write(source).run().served == {"compiles": 1}
+    warm = project.run(compiler=False, dynamo=False)
+    assert (warm.served, warm.report["traced"]) == ({"direct_hits": 1}, 0), project.why()
+    assert project.cli("ls", "--json").json[0]["requires"] == ["cpp-wrapper"]
+    assert project.write(source, version=1).run(on_miss="eager").served == {"eager_fallbacks": 2}

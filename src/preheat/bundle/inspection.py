@@ -60,5 +60,6 @@ def inspect(source: Source) -> Summary:
     problems += summary.why_not(builds)
     jobs = sorted({outline.job for outline in bundle.records.values() if outline.job})
     sizes = (reader.file_size, reader.unpacked_size)
-    waiting = unconfirmed({key: it for key, it in bundle.records.items() if store_kind(key) == Entry.kind})
-    return Summary(keys_of(bundle.records), jobs, builds, *sizes, signed_by, not problems, problems, len(waiting))
+    entries = {key: it for key, it in bundle.records.items() if store_kind(key) == Entry.kind}
+    counts = len(unconfirmed(entries)), sum("freezing" in it.requires for it in entries.values())
+    return Summary(keys_of(bundle.records), jobs, builds, *sizes, signed_by, not problems, problems, *counts)

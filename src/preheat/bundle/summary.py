@@ -44,6 +44,8 @@ class Summary:
     problems: list[str]
     # Entries of an earlier release. They run here, but each process traces them until they are stored anew.
     unconfirmed: int = 0
+    # Entries that were compiled with `freezing`. They fit one set of weights, and may hold a little of it.
+    frozen: int = 0
 
 
 def builds_in(

@@ -99,6 +99,9 @@ def inspect(args: argparse.Namespace) -> int:
             common.print_table(("built for", "frames", "runs here"), map(_row, summary.builds))
         verdict = "It will run on this machine." if summary.runs_here else "It will not run on this machine:"
         print(wording.printable("\n  ".join([f"\n{verdict}", *summary.problems])))
+        if summary.frozen:
+            entries = wording.counted(summary.frozen, "entry is", "entries are")
+            print(f"{entries} frozen: only the same weights will hit, and the code may hold some of their numbers.")
         if summary.unconfirmed:
             print(f"{common.unconfirmed_text(summary.unconfirmed)}.")
     return int(args.require_runnable and not summary.runs_here)

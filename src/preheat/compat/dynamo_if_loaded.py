@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import os
 import sys
-from collections.abc import Callable, Container, Iterator
-from types import CodeType
+from collections.abc import Callable, Container, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from preheat import process
@@ -62,6 +63,26 @@ def never_traces(frame: Frame) -> bool | None:
     rules = sys.modules[_RULES]
     takes_frame = "frame" in rules.check.__code__.co_varnames
     return bool(rules.check(frame.f_code, **({"frame": frame} if takes_frame else {})))
+
+
+def code_being_traced() -> CodeType | None:
+    """Returns the code of the frame that this thread is compiling, if it is compiling one."""
+    held = getattr(imports.loaded("torch._dynamo.symbolic_convert"), "tls", None)
+    return getattr(getattr(held, "current_tx", None), "f_code", None)
+
+
+def context_of(compiled: Any) -> Any:
+    """Returns Dynamo's context of what torch.compile has returned, or None."""
+    if type(compiled) is not FunctionType:
+        return getattr(compiled, "__dict__", {}).get("dynamo_ctx")
+    cell = dict(zip(compiled.__code__.co_freevars, compiled.__closure__ or (), strict=True)).get("self")
+    return cell and cell.cell_contents
+
+
+def contexts_in(stack: Iterable[FrameType]) -> list[Any]:
+    """Returns Dynamo's context of the innermost of torch's compiled functions on a stack, if there is one."""
+    wrappers = (it for it in stack if it.f_code.co_name == "compile_wrapper" and it.f_globals["__name__"] == EVALUATION)
+    return [frame.f_locals["self"] for frame in itertools.islice(wrappers, 1)]
 
 
 def stance() -> str:

@@ -26,6 +26,11 @@ def define_operators() -> None:
     _imported("torch._inductor.compile_fx")
 
 
+def freezes_weights() -> bool:
+    """Returns whether a trace that began now would take the weights for constants."""
+    return bool(_imported("torch._dynamo.utils").is_parameter_freezing())
+
+
 def kernel_cache_class() -> Any:
     return _imported("torch._inductor.codecache").CppPythonBindingsCodeCache
 

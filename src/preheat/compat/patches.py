@@ -77,6 +77,9 @@ COMPILE = _at("torch:compile")
 SAVE_ARTIFACTS = _at("torch.compiler:save_cache_artifacts")
 LOAD_ARTIFACTS = _at("torch.compiler:load_cache_artifacts")
 
+# For good, from install(): it reports the compiles that go around preheat.
+RUN_INDUCTOR = _at("torch._inductor.compile_fx:compile_fx")
+
 # For good, from the first save or load: torch adds these as Dynamo and Inductor are imported, if they ever are.
 ARTIFACT_LISTS = {
     kind: _at(f"torch.compiler._cache:CacheInfo.{kind}_artifacts", is_added=True)
@@ -113,6 +116,9 @@ SET_ITEMS = _at(
 CAN_REUSE_REGION = _at("torch._dynamo.variables.invoke_subgraph:has_reuse_entries", since="2.12")
 IS_STANDARD_MODULE = _at("torch._dynamo.symbolic_convert:is_stdlib")
 
+# For one trace: Dynamo would lose what is assigned to an attribute after a higher-order operator.
+ATTRIBUTE_WRITES = _at("torch._dynamo.variables.dicts:SideEffectsProxyDict.side_effects", is_added=True, since="2.13")
+
 # For one trace: they steer which sizes are dynamic, and which the kernels are tuned for.
 RECORD_TENSOR_SIZES = _at("torch._dynamo.variables.builder:record_automatic_dynamic")
 MERGE_SIZES = _at("torch._dynamo.variables.builder:process_automatic_dynamic")
@@ -127,6 +133,7 @@ CALLBACK_FOR_STANCE = _at("torch._dynamo.eval_frame:_callback_from_stance")
 SPLIT_FOR_DDP = _at("torch._dynamo.backends.distributed:DDPOptimizer.compile_fn")
 WRAP_GRAPH = _at("torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile")
 JOIN_BACKWARD = _at("torch._functorch._aot_autograd.runtime_wrappers:AOTDispatchAutograd.post_compile")
+FREEZE = _at("torch._inductor.compile_fx:fw_compiler_freezing")
 READ_GRAPH_CACHE = _at("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._lookup")
 WRITE_GRAPH_CACHE = _at("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._write_to_local_cache")
 GENERATE_CODE = _at("torch._inductor.graph:GraphLowering.compile_to_module")

@@ -77,6 +77,7 @@ class Probe(enum.IntEnum):
     WHOLE = 6  # All the data that an object holds, at any depth.
     ORDER = 7  # The keys of a dict, or the members of a set, in order.
     ANSWER = 8  # What a hook such as __getattr__ returned when Dynamo ran it.
+    VALUES = 9  # The numbers in a weight that is frozen into the graph.
 
 
 class Fact(Struct, frozen=True, array_like=True, gc=False):

@@ -96,6 +96,19 @@ class Part(Struct, frozen=True, array_like=True):
     measure: tuple[str, int] | None = None
 
 
+class Fold(Struct, frozen=True):
+    """How to make the constants that ``freezing`` has put in the place of a graph's weights."""
+
+    # Marshalled. It defines a generator `fold`, which takes the weights and yields each constant with its name.
+    code: bytes
+    weights: list[Part]
+    # The other tensors that the code names.
+    literals: dict[str, Constant]
+    operators: list[str]
+    # The inputs that the graph still takes.
+    inputs: list[Part]
+
+
 class LeanProgram(Struct, frozen=True, tag="lean"):
     """Loaded by preheat alone. The forward returns write-backs, then outputs, then bases of views."""
 
@@ -111,6 +124,7 @@ class LeanProgram(Struct, frozen=True, tag="lean"):
     grad_mode_after: bool | None
     # Empty unless an input is a tensor subclass that wraps others.
     parts: list[Part] = []
+    fold: Fold | None = None
 
 
 class TorchProgram(Struct, frozen=True, omit_defaults=True, tag="torch"):

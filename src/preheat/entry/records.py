@@ -96,6 +96,8 @@ class Graph(CodeRecord, frozen=True, kw_only=True):
     # The product of the dynamic sizes that its kernels were tuned for.
     tuned_for: int = 0
     recorder: int = 1
+    # The digest of each weight that is frozen into it, by position among its inputs.
+    frozen: dict[int, str] = {}
 
 
 class Kernel(CodeRecord, frozen=True, kw_only=True):

@@ -28,7 +28,9 @@ _SYMBOL_VERSION = re.compile(rb"\0((?:GLIBC|GLIBCXX|CXXABI)_\d[\d.]*)(?=\0)")
 _PR_SVE_GET_VL = 51
 
 # What a reader must know of a target to judge it. One that passed over any of these could run code that does not fit.
-KNOWN_REQUIREMENTS = frozenset({"threads", "sve-length", "amx-permission", "gpus", "subclasses", "meshes"})
+KNOWN_REQUIREMENTS = frozenset(
+    {"threads", "sve-length", "amx-permission", "gpus", "subclasses", "meshes", "freezing", "cpp-wrapper", "addresses"}
+)
 
 
 class Gpu(Struct, frozen=True):

@@ -84,12 +84,12 @@ def comparing(
         nonlocal pending
         if pending:
             pending = False
-            if sorted(fresh_names) != sorted(stored_names):
+            # Each graph holds its lifted inputs itself.
+            given, wanted = fresh_names[len(built.lifted) :], stored_names[len(built.lifted) :]
+            if sorted(fresh_names) != sorted(stored_names) or sorted(given) != sorted(wanted):
                 report("a fresh trace reads other inputs")
             else:
-                order = (
-                    range(len(inputs)) if fresh_names == stored_names else list(map(fresh_names.index, stored_names))
-                )
+                order = range(len(inputs)) if given == wanted else list(map(given.index, wanted))
                 report(_disagreement(_observe(stored, inputs, order), _observe(built.call, inputs, range(len(inputs)))))
         return built.call(*inputs)
 

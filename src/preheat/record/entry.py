@@ -6,7 +6,7 @@ import contextlib
 import sys
 import time
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -104,6 +104,10 @@ def _add_graph(guards: Translator, built: BuiltGraph) -> None:
     for kernel in map(triton_kernels.function_of, built.facts.triton_kernels):
         if id(kernel) not in pinned:
             raise NotReplayable(f"the Triton kernel {kernel.__name__} cannot be found again")
+    guards.requires.update(built.record.requires)
+    for index, digest in built.record.frozen.items():
+        if guards.fact(guards.table.locate(built.lifted[index]), Probe.VALUES) != digest:
+            raise NotReplayable("a frozen weight changed while the frame was compiled")
     if built.record.mutated_inputs:
         guards.no_overlap(built.sources, built.record.mutated_inputs)
 
@@ -128,10 +132,17 @@ def _imports(guards: Translator) -> list[str]:
     return sorted(filter(is_fixed, filter(None, map(imported_by, guards.table.paths))))
 
 
-def _numbers(code: types.CodeType, graphs: Sequence[BuiltGraph]) -> set[int]:
-    """Returns the whole numbers that the rewritten code and its graph hold as constants."""
-    constants = (each for inner in nested_code(code) for each in torch.utils._pytree.tree_leaves(inner.co_consts))
-    return {each for each in constants if type(each) is int}.union(*(it.facts.numbers for it in graphs if it.facts))
+def _numbers(code: types.CodeType, graphs: Sequence[BuiltGraph], renewed: Container[int]) -> set[int]:
+    """Returns the whole numbers that the rewritten code and its graph keep as constants.
+
+    Where the code itself holds one of ``renewed``, a hit works it out anew.
+    """
+
+    def in_code(each: types.CodeType) -> set[int]:
+        return {it for it in torch.utils._pytree.tree_leaves(each.co_consts) if type(it) is int}
+
+    own, *inner = map(in_code, nested_code(code))
+    return {each for each in own if each not in renewed}.union(*inner, *(it.facts.numbers for it in graphs if it.facts))
 
 
 def _shown_inputs(guards: Translator, stored: Guards) -> list[str]:
@@ -235,7 +246,8 @@ def for_compiled(
     names = bytecode.stored_globals(code, original, frame.f_globals, attempt, graphs, guards)
     setup = _optimizer_setup(guards, trace)
     _cover(guards, query, [code for each in trace.attempts.values() for code in each.traced])
-    trace.sightings.addresses.check(_numbers(code, graphs), ())
+    guards.addresses = guards.table.with_addresses(trace.sightings.addresses.taken)
+    trace.sightings.addresses.check(_numbers(code, graphs, guards.addresses), ())
     rewritten = bytecode.stored_code(code, original, frame.f_globals, guards)
     stored = guards.finished(_imports(guards))
     body = Body(stored, rewritten, names, seen_sizes.read(frame), setup)

@@ -83,7 +83,9 @@ def is_replayed(code: types.CodeType) -> bool:
     return any(name.startswith(_PREFIX) for name in code.co_names)
 
 
-def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str], frame: Frame) -> types.CodeType:
+def _revive(
+    stored: Code, original: types.CodeType, names: Mapping[str, str], frame: Frame, values: Values | None = None
+) -> types.CodeType:
     def placed(code: types.CodeType) -> types.CodeType:
         return code.replace(
             co_filename=original.co_filename,
@@ -94,8 +96,9 @@ def _revive(stored: Code, original: types.CodeType, names: Mapping[str, str], fr
 
     code = placed(marshal.loads(stored.marshalled))
     constants = list(code.co_consts)
+    scope = helpers.NAMESPACE | {"module": helpers.import_module, "G": frame.f_globals, "V": values}
     for index, source in stored.constants.items():
-        constants[index] = eval(source, helpers.NAMESPACE | {"module": helpers.import_module, "G": frame.f_globals})
+        constants[index] = eval(source, scope)
     return code.replace(co_consts=tuple(constants))
 
 
@@ -157,7 +160,7 @@ def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[Grap
                 value = eval(f"lambda: {stored.calls}", helpers.NAMESPACE)
                 evaluator.never_compile(value.__code__)
         installed[prefix + name] = value
-    code = _revive(body.code, original, {name: prefix + name for name in body.globals}, frame)
+    code = _revive(body.code, original, {name: prefix + name for name in body.globals}, frame, values)
     if constants:
         code = code.replace(co_consts=tuple(constants.get(index, it) for index, it in enumerate(code.co_consts)))
     evaluator.never_compile(code)

@@ -194,6 +194,9 @@ class _Explainer:
         now = fact_fingerprint(self.outliner, fact.probe, self.values[fact.path])
         if now == fact.fingerprint:
             return
+        if fact.probe is Probe.VALUES:
+            yield Difference(Reason.VALUE, f"the frozen weight {self.name(fact.path)} has other values")
+            return
         is_code = fact.probe in (Probe.FUNCTION, Probe.OPAQUE, Probe.OPERATOR, Probe.CLASS)
         reason = Reason.CODE if is_code else Reason.VALUE if fact.probe is Probe.RESULT else self.reason(fact.path)
         yield from self.comparison.of(self.name(fact.path), fact.fingerprint, now, reason)

@@ -17,7 +17,7 @@ from preheat.compat.stock import stock_compile
 from preheat.counters import Reason
 from preheat.entry import target
 from preheat.errors import SettingsError
-from preheat.host import command_log, events, jobs
+from preheat.host import command_log, events, jobs, unserved
 from preheat.notices import warn_once
 from preheat.record.passes import for_stock_compile
 
@@ -115,6 +115,7 @@ def compile(model: Any = None, *, on_miss: str | None = None, passes: Passes = (
             graph_notes.install()
         name = getattr(model, "__qualname__", type(model).__qualname__)
         events.report(events.make(name, None, Reason.UNSUPPORTED, unstored=reason))
+        unserved.note_announced(compiled)
         return compiled
     label = settings.current().target
     if missing := sorted(set(target.features_for(label)) - target.cpu_features()):

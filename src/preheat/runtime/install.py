@@ -90,6 +90,7 @@ def _patch_torch() -> None:
         if importlib.import_module("preheat.compat.version").is_tested():
             importlib.import_module("preheat.runtime.api")
             importlib.import_module("preheat.runtime.wrap")
+            importlib.import_module("preheat.host.unserved").watch()
 
 
 @process.once

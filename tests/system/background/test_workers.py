@@ -279,7 +279,7 @@ def test_what_cannot_be_stored_says_why_once(project):
     result = run(
         project,
         """
-    fast = torch.compile(nn.Linear(4, 4), options={"freezing": True})
+    fast = torch.compile(nn.Linear(4, 4), options={"freezing": True, "freezing_discard_parameters": True})
     with torch.no_grad():
         for size in (2, 3, 4):
             fast(data(size, 4))
@@ -291,7 +291,7 @@ def test_what_cannot_be_stored_says_why_once(project):
         strict=0,
     )
     unstored, readonly = result.warnings
-    assert "freezing builds the weights" in unstored and "none that can be written" in readonly
+    assert "removes the weights" in unstored and "none that can be written" in readonly
 
 
 def test_worker_and_its_compiler_die_with_a_parent_that_is_killed(project):

@@ -1,7 +1,8 @@
 """Follows the results of ``id()`` and ``hash()``, which differ in each process.
 
 Such a number may serve as a key, and be compared with another for equality. That shows only which objects are the
-same, and the entry checks that. Any other use refuses the entry.
+same, and the entry checks that. The rewritten code may also hand on the id of an object that has a path, since a hit
+can work that out anew. Any other use refuses the entry.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
-"""Accounts for the GPU inputs whose address a compiled graph takes as fixed.
+"""Accounts for the inputs whose address a compiled graph takes as fixed.
 
-Kernels assume that such an input is aligned as it was in the compile, and nothing checks that when they run. A CUDA
-graph uses it in place, and is left out if it changes any other input. Dynamo guards on neither.
+GPU kernels assume that such an input is aligned as it was in the compile, and nothing checks that when they run. A CUDA
+graph uses it in place, and is left out if it changes any other input. ``freezing`` takes its values as fixed too.
+Dynamo guards on none of this.
 """
 
 from __future__ import annotations
@@ -36,9 +37,17 @@ def write(guards: Translator, graphs: Sequence[BuiltGraph]) -> None:
     for path in map(table.of_source, filter(None, sources)):
         if not (isinstance(tensor := table.values[path], torch.Tensor) and tensor.is_cuda):
             continue
-        mark = vars(tensor).get(_MARK)
-        is_weight = isinstance(tensor, torch.nn.Parameter)
-        if mark is not None or is_weight:
+        if _MARK in vars(tensor) or isinstance(tensor, torch.nn.Parameter):
             guards.fact(table.add("is_aligned({0})", path), Probe.ANSWER)
-        if not is_weight and not any(mark is each for each in _SET_BY_A_TRACE.values()):
-            guards.fact(table.add(f"hasattr({{0}}, {_MARK!r})", path), Probe.ANSWER)
+        _own_mark(guards, path)
+    for built in graphs:
+        for index in built.record.frozen if built.record else ():
+            _own_mark(guards, table.locate(built.lifted[index]))
+
+
+def _own_mark(guards: Translator, path: int) -> None:
+    """Requires the program to mark a tensor as it did, unless the tensor counts as marked anyway."""
+    tensor = guards.values[path]
+    mark = vars(tensor).get(_MARK)
+    if not isinstance(tensor, torch.nn.Parameter) and not any(mark is each for each in _SET_BY_A_TRACE.values()):
+        guards.fact(guards.table.add(f"hasattr({{0}}, {_MARK!r})", path), Probe.ANSWER)

@@ -8,6 +8,7 @@ scratch memory by it. So only a kernel of plain loops is taken to fit any count.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -19,9 +20,13 @@ from preheat.compat import patches
 from preheat.entry.target import Target
 from preheat.record.cpu import vectors
 
+# What a generated module calls to build C++: under `cpp_wrapper` for the whole graph, and else for each kernel.
+BUILDS_WHOLE_GRAPH = "CppWrapperCodeCache.load_pybinding"
+BUILDS_CPP = (BUILDS_WHOLE_GRAPH, "async_compile.cpp_pybinding")
 _INCLUDE = re.compile(r"^\s*#\s*include\s*[<\"](.*?)[>\"]", flags=re.M)
-# Plain loops include the first of these, and the second when they are profiled. Every template includes more.
-_HEADERS_OF_PLAIN_LOOPS = {"torch/csrc/inductor/cpp_prefix.h", "torch/csrc/inductor/aoti_runtime/utils.h"}
+_FIRST_HEADER = "torch/csrc/inductor/cpp_prefix.h"
+# Plain loops include the second of these when they are profiled. Every template includes more.
+_HEADERS_OF_PLAIN_LOOPS = {_FIRST_HEADER, "torch/csrc/inductor/aoti_runtime/utils.h"}
 # The symbol at::get_thread_num, by which a template finds a thread's scratch memory.
 _USES_SCRATCH = b"_ZN2at14get_thread_numEv"
 # oneDNN's matrix product, or the encoding of TDPFP16PS, which is the one instruction of amx_fp16.
@@ -42,8 +47,12 @@ def watching(probes: bool) -> Iterator[Assumptions]:
     finish = CompiledFxGraph.post_compile
 
     def finishing(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        if "async_compile.cpp_pybinding" in graph.source_code:
-            found.thread_count |= not _HEADERS_OF_PLAIN_LOOPS.issuperset(_INCLUDE.findall(graph.source_code))
+        if any(call in graph.source_code for call in BUILDS_CPP):
+            headers: Iterable[str] = _INCLUDE.findall(graph.source_code)
+            if BUILDS_WHOLE_GRAPH in graph.source_code:
+                # Its kernels come after the wrapper, which has headers of its own.
+                headers = itertools.dropwhile(_FIRST_HEADER.__ne__, headers)
+            found.thread_count |= not _HEADERS_OF_PLAIN_LOOPS.issuperset(headers)
             if probes:
                 found.failed_probe = found.failed_probe or vectors.failure()
         return finish(graph, *args, **kwargs)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch._inductor import config, cpu_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
@@ -86,6 +87,11 @@ def current_target(binaries: list[bytes], fixed_threads: bool = False) -> Target
     """Returns what code that is built here and now requires."""
     label = settings.current().target
     return _target(label, _features_built_for(label) if binaries else set(), binaries, fixed_threads)
+
+
+def for_this_cpu(needs: Target) -> Target:
+    """Returns the target, with all the features of this CPU among those that it requires."""
+    return structs.replace(needs, cpu=tuple(sorted({*needs.cpu, *_features_built_for("native")})))
 
 
 def _without_folders(binary: bytes) -> bytes:

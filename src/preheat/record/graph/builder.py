@@ -25,17 +25,17 @@ from preheat.compat import dynamo
 from preheat.counters import Outcome
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest, of_content, of_inputs
-from preheat.entry.program import TorchProgram, gpu_parts_of, kernels_of, pieces_of, triton_modules_of
+from preheat.entry.program import LeanProgram, TorchProgram, gpu_parts_of, kernels_of, pieces_of, triton_modules_of
 from preheat.entry.records import Graph, Record
 from preheat.errors import NotReplayable, StoreError
-from preheat.host import toolchain
+from preheat.host import toolchain, unserved
 from preheat.record.account.calls import RealCall
 from preheat.record.containment import Containment
 from preheat.record.cpu import assumptions, kernels, precompiled_header, recipes, vectors
 from preheat.record.cpu.assumptions import Assumptions
 from preheat.record.gpu import placement
 from preheat.record.gpu.shelf import GpuShelf
-from preheat.record.graph import capture
+from preheat.record.graph import capture, freezing
 from preheat.record.graph.facts import (
     GraphFacts,
     code_in_settings,
@@ -50,10 +50,10 @@ from preheat.record.graph.wrapper import Shelves
 from preheat.record.request import CompileRequest
 from preheat.record.trace import steering
 from preheat.replay import lookup
-from preheat.replay.devices import cuda, machine
+from preheat.replay.devices import cpu, cuda, machine
 from preheat.replay.devices.base import Origin
 from preheat.replay.guards import helpers
-from preheat.replay.identity import ambient
+from preheat.replay.identity import ambient, weights
 from preheat.replay.identity.fingerprint import Fingerprinter
 from preheat.replay.lookup import Query
 from preheat.replay.program import programs, torch_loader
@@ -78,6 +78,8 @@ class BuiltGraph:
     ran: Ran = field(default_factory=Ran)
     # As in Shelves.
     pickled: list[Any] = field(default_factory=list)
+    # False only where it is known to leave ``lifted`` as they are.
+    may_change_lifted: bool = True
 
 
 @dataclass
@@ -104,7 +106,7 @@ class GraphBuilder:
     def build(self, graph: GraphModule, inputs: Sequence[Any], compile: Compile) -> BuiltGraph:
         job = _Job(self, graph, inputs)
         self.failed = True
-        with dynamo.unset_settings_kept():
+        with dynamo.unset_settings_kept(), unserved.accounted_for():
             built = job.stored() or job.awaited_or_compiled(compile)
         self.failed = False
         self.built.append(built)
@@ -129,6 +131,8 @@ class _Job:
         self.facts: GraphFacts | None = None
         self.devices = placement.devices_in(graph, self.inputs)
         self.on_cpu = all(device.type in machine.HOST.types for device in self.devices)
+        # The digests of the lifted inputs, if any may be frozen.
+        self.weights: list[str] = []
         self.guards_before = len(self.shape_env.guards)
         # ``portable_key`` is the key that a build for a portable target gives this graph.
         self.key = self.portable_key = ""
@@ -137,8 +141,11 @@ class _Job:
 
     def _identify(self) -> None:
         query = self.builder.query
-        if torch._inductor.config.freezing or query.options.get("options.freezing") == "True":
-            raise NotReplayable("freezing builds the weights into the graph")
+        if freezing.is_on(query.options):
+            if freezing.discards_weights(query.options):
+                raise NotReplayable("freezing_discard_parameters removes the weights that its entry is checked against")
+            # Before the compile, so that a change to them meanwhile shows.
+            self.weights = list(map(weights.digest, self.lifted.values()))
         if overruled := [name for name in kernels.build_settings() if f"options.{name}" in query.options]:
             raise NotReplayable(f"the option {overruled[0]} overrules the setting `target`")
         if unknown := machine.unknown_among(device.type for device in self.devices):
@@ -259,6 +266,8 @@ class _Job:
         hints = [symbol.node.hint for symbol in self.symbols]
         if machine.shortfalls(record.target) or (record.shape_guards and None in hints):
             return False
+        if any(self.weights[index : index + 1] != [digest] for index, digest in record.frozen.items()):
+            return False
         # An older recorder's key left out some of what can change a graph. Its kernels are still reused.
         if record.recorder < records.RECORDER and self.builder.request.may_build and toolchain.has_compiler():
             return False
@@ -325,9 +334,11 @@ class _Job:
         # Inductor keeps a copy of its table, which would lack a decomposition that the key already holds.
         decomposition.fast_random_decomps.cache_clear()
         started = time.perf_counter()
+        # torch cannot serialise a frozen graph, which has no backward either.
+        is_serialised = bool(self.facts and self.cache) and not freezing.is_on(builder.query.options)
         with (
-            dynamo.without_graph_caches(serialisable=bool(self.facts and self.cache)),
-            torch._functorch.config.patch(_STORABLE if self.facts and self.cache else {}),
+            dynamo.without_graph_caches(serialisable=is_serialised),
+            torch._functorch.config.patch(_STORABLE if is_serialised else {}),
             torch._inductor.config.patch(kernels.build_settings(attempt.recipe.label if attempt else "")),
             attempt.applied() if attempt else contextlib.nullcontext(),
             assumptions.watching(probes=attempt is None and toolchain.has_compiler()) as assumed,
@@ -343,6 +354,8 @@ class _Job:
         is_hit = attempt or (builder.request.is_confirming and self.on_cpu and not shelf.built)
         built = self._built(call, Outcome.GRAPH_HIT if is_hit else Outcome.COMPILE)
         built.ran = builder.untraced.observed
+        if assembly.metadata is not None and not isinstance(call, Split):
+            built.may_change_lifted = any(index < len(self.lifted) for index in assembly.mutated_inputs())
         builder.kernels_built += len(shelf.built)
         if assumed.failed_probe:
             builder.containment.refuse(assumed.failed_probe)
@@ -371,7 +384,7 @@ class _Job:
         mutated = (split or assembly).mutated_inputs()
         if not (split or len(assembly.metadata.input_info) == len(self.inputs)) or not self._apart(mutated):
             raise NotReplayable("it changes an input that shares memory with another input")
-        shelves = Shelves(shelf, GpuShelf(), built.pickled, self.facts.with_new_contexts)
+        shelves = Shelves(shelf, GpuShelf(), built.pickled, self.facts.with_new_contexts, list(self.lifted.values()))
         captured = split.capture(shelves) if split else capture.capture(built.call, assembly, shelves)
         data = records.pack(captured)
         digest = of_content(data)
@@ -385,6 +398,12 @@ class _Job:
         runs_unseen_code = bool(facts.walked or facts.opaque or facts.operators or walked_by_settings(builder.query))
         runs_unseen_code |= facts.has_subclasses
         needs = shelf.target_of(binaries, assumed.thread_count)
+        if assembly.freezing.needs_this_cpu:
+            needs = kernels.for_this_cpu(needs)
+        features = {
+            "freezing": any(isinstance(piece, LeanProgram) and piece.fold for piece in pieces_of(captured)),
+            "cpp-wrapper": any(cpu.is_whole_graph(shelf.blobs[each]) for each in binaries),
+        }
         built.record = Graph(
             blobs=[digest, *binaries, *gpu_blobs],
             target=placement.target_of(needs, self.graph, self.devices, runs_unseen_code, shelves.gpu.tie),
@@ -394,12 +413,20 @@ class _Job:
             seconds=round(seconds, 2),
             tuned_for=self._tuned_for(),
             recorder=records.RECORDER,
+            requires=[name for name, is_used in features.items() if is_used],
+            frozen=self._frozen_weights(assembly),
         )
         if self.key and shape_guards is not None:
             self.records.append((self.key, built.record))
         shelves.gpu.keep_tuning(gpu_parts_of(captured), Origin(cache, digest))
         if any(isinstance(piece, TorchProgram) for piece in pieces_of(captured)):
             built.call = torch_loader.keeping_tuning(built.call, cache, digest)
+
+    def _frozen_weights(self, assembly: capture.AotPieces) -> dict[int, str]:
+        lifted, frozen = list(self.lifted.values()), assembly.frozen_inputs()
+        if any(self.weights[index : index + 1] != [weights.digest(lifted[index])] for index in frozen):
+            raise NotReplayable("a frozen weight changed while the frame was compiled")
+        return {index: self.weights[index] for index in frozen}
 
     def _shape_guards(self, before: int) -> str | None:
         """The conditions on sizes that the compiled graph needs, or None if they cannot be put in terms of inputs."""

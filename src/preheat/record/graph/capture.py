@@ -22,11 +22,23 @@ from torch._inductor.output_code import CompiledFxGraph
 
 from preheat.compat import dynamo, patches
 from preheat.entry.gpu import Setting
-from preheat.entry.program import Alias, Backward, Base, Layout, LeanProgram, TorchProgram, Wrapper, WriteBack
+from preheat.entry.program import (
+    Alias,
+    Backward,
+    Base,
+    Fold,
+    Layout,
+    LeanProgram,
+    Part,
+    TorchProgram,
+    Wrapper,
+    WriteBack,
+)
 from preheat.errors import NotLean, NotReplayable
 from preheat.notices import logger
 from preheat.record.gpu import layers
 from preheat.record.graph import subclasses, wrapper
+from preheat.record.graph.freezing import Freezing, refuse_large
 from preheat.record.graph.wrapper import Shelves
 from preheat.replay.identity.fingerprint import cells
 
@@ -44,10 +56,20 @@ class AotPieces:
     autograd: Any = None
     replays_views: bool = False
     graph_settings: dict[str, Setting] = field(default_factory=dict)
+    freezing: Freezing = field(default_factory=Freezing)
 
     def mutated_inputs(self) -> list[int]:
         inputs = self.metadata.input_info
         return [index for index, each in enumerate(inputs) if each.mutates_data or each.mutates_metadata]
+
+    def flat_inputs(self) -> list[Part]:
+        """Returns where each input of the graph that Inductor was given comes from."""
+        plain = [Part(index, ()) for index in range(len(self.metadata.input_info))]
+        return subclasses.parts_of_inputs(self.metadata) or plain
+
+    def frozen_inputs(self) -> list[int]:
+        flat = self.flat_inputs() if self.freezing.frozen else []
+        return sorted({flat[index].input for index in self.freezing.frozen})
 
 
 @contextlib.contextmanager
@@ -74,6 +96,7 @@ def watching_assembly() -> Iterator[AotPieces]:
     with (
         patches.WRAP_GRAPH.replaced(wrapping),
         patches.JOIN_BACKWARD.replaced(staticmethod(joining)),
+        assembly.freezing.watching(),
     ):
         yield assembly
 
@@ -194,6 +217,25 @@ def _backward(assembly: AotPieces, shelves: Shelves) -> Backward:
     )
 
 
+def _frozen(function: Any, assembly: AotPieces, shelves: Shelves) -> tuple[Wrapper, Fold]:
+    """Returns a frozen graph's wrapper, and how to make the constants that it lacks."""
+    freezing, meta = assembly.freezing, assembly.metadata
+    if _bare(function) is not freezing.wrapper or meta.tokens:
+        raise NotLean("it is frozen, and has side effects that must keep their order")
+    derived: dict[str, Any] = {}
+
+    def to_store(constants: dict[str, Any]) -> dict[str, Any]:
+        derived.update((name, it) for name, it in constants.items() if freezing.is_derived(it))
+        refuse_large(rest := {name: it for name, it in constants.items() if name not in derived})
+        return rest
+
+    if isinstance(graph := _bare(freezing.graph), CompiledFxGraph):
+        forward = wrapper.from_inductor(graph, shelves, assembly.graph_settings, to_store)
+    else:
+        forward = _wrapper(graph, assembly, shelves)
+    return forward, freezing.fold(derived, assembly.flat_inputs(), shelves.lifted)
+
+
 def _lean(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram:
     meta = assembly.metadata
     if _bare(compiled, "forward") is not assembly.result:
@@ -203,8 +245,11 @@ def _lean(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram:
         raise NotLean("it has tensor subclasses or functional random state")
     parts = subclasses.parts_of_inputs(meta)
     forward = assembly.autograd.compiled_fw_func if training else assembly.inner
+    forward = _bare(forward).__wrapped__ if parts else forward
+    is_frozen = assembly.freezing.wrapper is not None
+    stored, fold = _frozen(forward, assembly, shelves) if is_frozen else (_wrapper(forward, assembly, shelves), None)
     return LeanProgram(
-        forward=_wrapper(_bare(forward).__wrapped__ if parts else forward, assembly, shelves),
+        forward=stored,
         backward=_backward(assembly, shelves) if training else None,
         outputs=meta.num_outputs,
         write_backs=list(_write_backs(meta)),
@@ -215,10 +260,13 @@ def _lean(compiled: Any, assembly: AotPieces, shelves: Shelves) -> LeanProgram:
         without_autocast=assembly.wrapper.disable_amp,
         grad_mode_after=meta.grad_enabled_mutation,
         parts=parts,
+        fold=fold,
     )
 
 
 def _for_torch(compiled: Any, assembly: AotPieces, shelves: Shelves, why: NotLean) -> TorchProgram:
+    if assembly.freezing.wrapper is not None:
+        raise NotReplayable(f"{why}, and torch's own loader takes no frozen graph")
     if getattr(compiled, "serialize", None) is None:
         raise NotReplayable(f"{why}, and torch cannot serialise it")
     shelves.pickled.extend(subclasses.held_by_pickle(assembly.metadata, assembly.autograd, shelves.with_new_contexts))
@@ -227,8 +275,8 @@ def _for_torch(compiled: Any, assembly: AotPieces, shelves: Shelves, why: NotLea
     entry = compiled.serialize()
     graphs = [part.result for part in (entry.compiled_fw, entry.compiled_bw) if part is not None]
     sources = [graph.source_code for graph in graphs]
-    if any("CppWrapperCodeCache" in source for source in sources):
-        raise NotReplayable("its wrapper is C++ (cpp_wrapper), which only a compiler can load")
+    for graph in graphs:
+        wrapper.refuse_cpp_for_gpus(graph)
     kernels = {
         name: shelves.cpu.digest_by_source(name) for source in sources for name in wrapper.kernel_sources(source)
     }

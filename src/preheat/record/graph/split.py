@@ -49,6 +49,8 @@ class Split:
         for node, piece in zip(nodes, self.pieces, strict=True):
             if piece.assembly.metadata is None or len(piece.assembly.metadata.input_info) != len(node.args):
                 raise NotReplayable("a piece of its graph changes an input that shares memory with another input")
+            if piece.assembly.freezing.frozen:
+                raise NotReplayable("it is frozen inside DistributedDataParallel; compile the module that this wraps")
             yield node, piece
 
     def mutated_inputs(self) -> list[int]:

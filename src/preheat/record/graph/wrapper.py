@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import builtins
 import marshal
-from collections.abc import Container, Iterator, Mapping
+import re
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,21 +14,24 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.select_algorithm import extern_kernels
 
 from preheat.compat import inductor
-from preheat.entry.digest import of_inputs
 from preheat.entry.gpu import Setting
-from preheat.entry.program import Constant, Wrapper
-from preheat.errors import NotLean
+from preheat.entry.program import Wrapper
+from preheat.errors import NotLean, NotReplayable
+from preheat.record.cpu.assumptions import BUILDS_CPP, BUILDS_WHOLE_GRAPH
 from preheat.record.cpu.kernels import KernelCache
 from preheat.record.gpu import layers
 from preheat.record.gpu.kernels import is_kernel
 from preheat.record.gpu.shelf import GpuShelf
+from preheat.record.graph.constants import stored_constant
 from preheat.record.guards.paths import as_source
-from preheat.replay.tensors import device_name, extent
+from preheat.replay.program.torch_loader import source_digest
 
 _HEAVY = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton.", "sympy")
 # These only serve to compile the kernels.
 _FOR_COMPILING = ("async_compile.wait(globals())", "triton_helpers.set_driver_to_gpu()")
 _NAMESPACES = {"aten": "aten", "inductor_ops": "inductor", "_quantized": "_quantized"}
+# How the C++ of a whole graph names an operator that it finds at run time.
+_OPERATOR_IN_CPP = re.compile(r'(?:findSchemaOrThrow\("|"torch\.ops\.)(\w+)(?:::|\.)(\w+)')
 
 
 class Shelves(NamedTuple):
@@ -39,17 +43,31 @@ class Shelves(NamedTuple):
     pickled: list[Any]
     # As in GraphFacts.
     with_new_contexts: Container[type]
+    # The graph's first inputs, which Dynamo has made attributes of it.
+    lifted: Sequence[torch.Tensor]
 
 
 def _kernel_call(node: ast.AST) -> ast.Call | None:
-    is_kernel = isinstance(node, ast.Call) and ast.unparse(node.func) == "async_compile.cpp_pybinding"
+    is_kernel = isinstance(node, ast.Call) and ast.unparse(node.func) in BUILDS_CPP
     return node if is_kernel else None  # type: ignore[return-value]
 
 
 def kernel_sources(source: str) -> list[str]:
     """The digest of each C++ kernel that a generated module asks for."""
-    calls = (_kernel_call(each.value) for each in ast.parse(source).body if isinstance(each, ast.Assign))
-    return [of_inputs(*map(ast.literal_eval, call.args)) for call in calls if call]
+    assigned = {ast.unparse(it.targets[0]): it.value for it in ast.parse(source).body if isinstance(it, ast.Assign)}
+
+    def value(node: ast.expr) -> Any:
+        return ast.literal_eval(assigned[node.id] if isinstance(node, ast.Name) else node)
+
+    return [
+        source_digest(*map(value, call.args), **{str(each.arg): value(each.value) for each in call.keywords})
+        for call in filter(None, map(_kernel_call, assigned.values()))
+    ]
+
+
+def refuse_cpp_for_gpus(graph: CompiledFxGraph) -> None:
+    if BUILDS_WHOLE_GRAPH in graph.source_code and uses_gpu(graph):
+        raise NotReplayable("with cpp_wrapper, a graph for a GPU reads its kernels from this machine's folders")
 
 
 def _extern_source(name: str) -> str:
@@ -98,16 +116,6 @@ def _dotted_names(statement: ast.stmt) -> Iterator[str]:
                 yield ".".join([root.id, *reversed(parts)])
 
 
-def _constant(tensor: Any) -> Constant:
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_meta:
-        raise NotLean("it has a constant that is not a plain tensor")
-    with torch.utils._python_dispatch._disable_current_modes():
-        span = tensor.detach().resolve_conj().resolve_neg().as_strided([extent(tensor)], [1])
-        data = bytes(span.view(torch.uint8).tolist())
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return Constant(dtype, tuple(tensor.shape), tensor.stride(), data, device_name(tensor.device))
-
-
 def _compiled(statements: list[ast.stmt]) -> bytes:
     return marshal.dumps(compile(ast.Module(statements, []), "<preheat graph>", "exec"))
 
@@ -116,14 +124,23 @@ def uses_gpu(graph: CompiledFxGraph) -> bool:
     return "cuda" in graph.device_types
 
 
-def from_inductor(graph: CompiledFxGraph, shelves: Shelves, graph_settings: Mapping[str, Setting]) -> Wrapper:
+def from_inductor(
+    graph: CompiledFxGraph,
+    shelves: Shelves,
+    graph_settings: Mapping[str, Setting],
+    to_store: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> Wrapper:
+    """``to_store`` is given the module's constants by name, and returns those that the wrapper must hold."""
+    refuse_cpp_for_gpus(graph)
     around = layers.around(graph.current_callable)
     scope = around.scope
     statements = list(map(_without_inductor, ast.parse(graph.source_code).body))
     definitions = {name: statement for statement in statements for name in _defined_by(statement)}
     kept: set[ast.stmt] = set()
-    kernels, triton_kernels, externs, operators = {}, set(), set(), set()
-    constants = {name: _constant(scope[name]) for name in around.constants()}
+    kernels, triton_kernels, externs, operators = {}, set(), set(), set[str]()
+    constants = {name: scope[name] for name in around.constants()}
+    if BUILDS_WHOLE_GRAPH in graph.source_code:
+        operators.update(map(".".join, _OPERATOR_IN_CPP.findall(graph.source_code)))
     waiting, seen = ["call"], set()
     while waiting:
         dotted = waiting.pop()
@@ -145,6 +162,8 @@ def from_inductor(graph: CompiledFxGraph, shelves: Shelves, graph_settings: Mapp
             if attributes != ["run"]:
                 raise NotLean("it does more with a Triton kernel than run it")
             triton_kernels.add(name)
+        elif statement is None and isinstance(scope.get(name), torch.Tensor):
+            constants[name] = scope[name]
         elif statement is None or statement in kept:
             if name in scope and statement is None and not hasattr(builtins, name):
                 raise NotLean(f"Inductor gives it {name} from outside")
@@ -153,7 +172,7 @@ def from_inductor(graph: CompiledFxGraph, shelves: Shelves, graph_settings: Mapp
         elif (
             isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant) and scope[name] is not None
         ):
-            constants[name] = _constant(scope[name])
+            constants[name] = scope[name]
         else:
             kept.add(statement)
             waiting.extend(_dotted_names(statement))
@@ -163,8 +182,8 @@ def from_inductor(graph: CompiledFxGraph, shelves: Shelves, graph_settings: Mapp
     gpu = shelves.gpu.part(graph, around, triton_kernels, body, graph_settings) if uses_gpu(graph) else None
     if gpu is None and (around.aligned or around.follows_graph):
         raise NotLean("Inductor wraps its call")
-    by_name = dict(sorted(kernels.items())), dict(sorted(constants.items()))
-    return Wrapper(_compiled(body), *by_name, sorted(operators), gpu)
+    stored = {name: stored_constant(it) for name, it in to_store(dict(sorted(constants.items()))).items()}
+    return Wrapper(_compiled(body), dict(sorted(kernels.items())), stored, sorted(operators), gpu)
 
 
 def from_empty_graph(module: torch.fx.GraphModule) -> Wrapper:

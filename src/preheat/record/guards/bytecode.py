@@ -38,6 +38,10 @@ from preheat.replay.identity.origins import home_of, is_fixed
 def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> str:
     if value is scope:
         return "G"
+    if type(value) is int and value in guards.addresses:
+        guards.identity(path := guards.addresses[value])
+        guards.requires.add("addresses")
+        return f"id(V[{path}])"
     home = value.get("__name__", "") if type(value) is dict else ""
     if home in sys.modules and vars(sys.modules[home]) is value:
         source = f"module({module_name(home)!r})"
@@ -77,6 +81,12 @@ def _survives_marshal(value: Any) -> bool:
         return False
 
 
+def _holds_address(value: Any, guards: Translator) -> bool:
+    if type(value) is tuple:
+        return any(_holds_address(item, guards) for item in value)
+    return type(value) is int and value in guards.addresses
+
+
 def _resume_constants(code: types.CodeType) -> dict[int, types.CodeType]:
     constants = enumerate(code.co_consts)
     return {index: it for index, it in constants if isinstance(it, types.CodeType) and dynamo.is_resume_code(it)}
@@ -92,7 +102,7 @@ def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str,
     live = {
         index: _constant_source(each, scope, guards)
         for index, each in enumerate(code.co_consts)
-        if not _survives_marshal(each)
+        if not _survives_marshal(each) or _holds_address(each, guards)
     }
     constants = tuple(None if index in live else each for index, each in enumerate(code.co_consts))
     return Code(marshal.dumps(code.replace(co_consts=constants)), original.co_firstlineno, live)

@@ -9,20 +9,21 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from msgspec import structs
 from torch._guards import ChainedSource
 
+from preheat.compat import dynamo_if_loaded
 from preheat.compat.evaluator import Frame
 from preheat.entry.guards import Path
 from preheat.errors import NotReplayable
 from preheat.replay.guards import helpers
-from preheat.replay.guards.paths import Unreachable, Values, expression, kind_of, spelled
+from preheat.replay.guards.paths import Unreachable, Values, expression, imported_by, kind_of, spelled
 from preheat.replay.identity.fingerprint import literal, module_name, name_of
-from preheat.replay.identity.origins import home_of, is_fixed
+from preheat.replay.identity.origins import home_of, is_fixed, is_standard
 from preheat.replay.identity.outline import attributes
 
 _BASE = "__base__"
@@ -159,6 +160,10 @@ class PathTable:
             for number, path in enumerate(self.paths)
         ]
 
+    def with_addresses(self, addresses: Iterable[int]) -> dict[int, int]:
+        """Returns a path for each of these ids that is of an object in the table."""
+        return {each: self._by_address[each] for each in addresses if each in self._by_address}
+
     def locate(self, value: Any) -> int:
         """A path to a live object: the way that the guards reach it, or else its importable name."""
         if id(value) in self._by_address:
@@ -189,6 +194,11 @@ class PathTable:
 
     def attribute(self, owner: int, name: str) -> int:
         value = self.values[owner]
+        if imported_by(self.paths[owner]).startswith(dynamo_if_loaded.POLYFILLS):
+            held = getattr(value, name, None)
+            # One of Python's own classes is reached at its home, which takes no import of Dynamo.
+            if isinstance(held, type) and is_standard(home_of(held)):
+                return self.of_expression(importable_source(held), root="module")
         if is_behind_getattr(value, name):
             return self.add(f"{{0}}[{name!r}]", self.add("{0}.__dict__", owner))
         return self.add(f"{{0}}.{name}", owner)

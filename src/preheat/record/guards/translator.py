@@ -63,6 +63,8 @@ class Translator:
         self.outliner = Outliner(fingerprints)
         # The path that repeats each call of a constant function, by the id of its result in the trace.
         self.constant_results: dict[int, int] = {}
+        # The path of each object whose id() the rewritten code may hold, by that id.
+        self.addresses: dict[int, int] = {}
         self.import_statements: list[Import] = []
         # What a reader must know to use the entry.
         self.requires: set[str] = set()

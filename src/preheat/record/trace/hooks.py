@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.guards import CheckFunctionManager, convert_to_concrete_values
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import is_stdlib
+from torch._dynamo.symbolic_convert import InstructionTranslator, is_stdlib
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
 from preheat.compat import dtensor, patches
@@ -81,6 +81,10 @@ def _final_attempt(output: Any) -> Attempt:
     return final
 
 
+def _current_side_effects(owner: object) -> Any:
+    return InstructionTranslator.current_tx().output.side_effects
+
+
 @contextlib.contextmanager
 def watching(frame: Frame, containment: Containment) -> Iterator[Trace]:
     trace, globals_before = Trace(), set(frame.f_globals)
@@ -118,6 +122,8 @@ def watching(frame: Frame, containment: Containment) -> Iterator[Trace]:
         patches.FINISH_ATTEMPT.replaced(finishing_attempt),
         patches.BUILD_GUARDS.replaced(building_guards),
         patches.OPTIMIZER_ARGUMENTS.replaced(setting_up_optimizer),
+        # Each higher-order operator replaces the table of side effects, and an object would go on writing to the old.
+        patches.ATTRIBUTE_WRITES.replaced(property(_current_side_effects, lambda owner, table: None)),
         # Dynamo takes the standard library's globals as fixed, and os.getenv reads the environment through one.
         patches.IS_STANDARD_MODULE.replaced(lambda module: module is not os and is_stdlib(module)),
         # By default it does not notice a module's new hook, and its bytecode calls back into Dynamo for the profiler.

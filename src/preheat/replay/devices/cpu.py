@@ -18,6 +18,8 @@ from preheat.replay.devices.base import Boxed, Kernel, Origin, ReadBlob
 from preheat.replay.devices.binaries import load_as_file
 
 _DATA_POINTER = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"
+# The one function of a module that holds a whole graph, as `cpp_wrapper` builds it. That of any other is "kernel".
+WHOLE_GRAPH = "inductor_entry_cpp"
 
 
 class _LoadedKernels(SharedState):
@@ -57,7 +59,8 @@ def load_kernel(digest: ContentDigest, read: ReadBlob) -> Kernel:
         # Set only once, since setenv is not safe beside another thread's getenv.
         if os.environ.get(_DATA_POINTER) != address:
             os.environ[_DATA_POINTER] = address
-        loaded.setdefault(digest, load_as_file(binary, f"{digest[:16]}.so", functools.partial(_import, digest)).kernel)
+        name = f"preheat_{digest}.{WHOLE_GRAPH if is_whole_graph(binary) else 'kernel'}"
+        loaded.setdefault(digest, load_as_file(binary, f"{digest[:16]}.so", functools.partial(_function_of, name)))
     return loaded[digest]
 
 
@@ -65,6 +68,12 @@ def digest_of(kernel: Kernel) -> ContentDigest | None:
     return next((digest for digest, each in _LoadedKernels.get().by_digest.copy().items() if each is kernel), None)
 
 
-def _import(digest: str, path: str) -> Any:
-    loader = importlib.machinery.ExtensionFileLoader(f"preheat_{digest}.kernel", path)
-    return importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=path))
+def is_whole_graph(binary: bytes) -> bool:
+    return f"\0PyInit_{WHOLE_GRAPH}\0".encode() in binary
+
+
+def _function_of(name: str, path: str) -> Any:
+    """Imports an extension module, and returns the function that it is named after."""
+    loader = importlib.machinery.ExtensionFileLoader(name, path)
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=path))
+    return getattr(module, name.rpartition(".")[2])

@@ -22,6 +22,7 @@ from preheat.errors import NotReplayable
 from preheat.replay import subclasses
 from preheat.replay.guards import helpers, optimizers
 from preheat.replay.guards.paths import Unreachable, Values
+from preheat.replay.identity import weights
 from preheat.replay.identity.fingerprint import Fingerprinter, name_of
 from preheat.replay.identity.opaque import opaque, operator
 from preheat.replay.identity.outline import Outliner
@@ -49,7 +50,19 @@ def _context_fingerprint(fingerprints: Fingerprinter, wrapper: Any) -> str:
 def pin_fingerprint(fingerprints: Fingerprinter, hold: Hold, value: Any) -> str:
     if hold is Hold.CONTEXT:
         return _context_fingerprint(fingerprints, value) if subclasses.is_wrapper(value) else "a plain tensor"
+    if hold is Hold.WEAK and subclasses.is_wrapper(value):
+        return _wrapper_fingerprint(fingerprints, value)
     return fingerprints.of(helpers.registry_names(value) if hold is Hold.VERSION else value)
+
+
+def _wrapper_fingerprint(fingerprints: Fingerprinter, value: Any) -> str:
+    """Dynamo checks no part of a wrapper that it knows by identity, as it does a frozen weight."""
+    if not subclasses.is_wrapper(value):
+        return fingerprints.of(value)
+    parts = {name: _wrapper_fingerprint(fingerprints, part) for name, part in subclasses.parts_of(value).items()}
+    return fingerprints.composite(
+        value, parts | {"itself": fingerprints.of(value), CONTEXT: _context_fingerprint(fingerprints, value)}
+    )
 
 
 def fact_fingerprint(outliner: Outliner, probe: Probe, value: Any) -> str:
@@ -72,6 +85,8 @@ def fact_fingerprint(outliner: Outliner, probe: Probe, value: Any) -> str:
                 return operator(fingerprints, value)
             except AttributeError:
                 raise NotReplayable(f"the operator {value} is not defined") from None
+        case Probe.VALUES:
+            return fingerprints.once("values", value, weights.digest)
         case Probe.RESULT | Probe.CLASS:
             return fingerprints.of(value)
 

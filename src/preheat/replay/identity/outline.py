@@ -275,6 +275,8 @@ class _Whole:
             return self._all((value.re, value.string, value.regs, value.pos, value.endpos))
         if issubclass(kind, types.SimpleNamespace | threading.local):
             return None
+        # A partial makes its `__dict__` when that is first read, and its state shows whether it has one.
+        attributes(value)
         try:
             # The pickle protocol is the one general way to read native state. Only numbers and parts are kept.
             reduced = value.__reduce_ex__(4)

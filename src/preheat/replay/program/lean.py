@@ -9,15 +9,16 @@ from __future__ import annotations
 import marshal
 import operator
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from preheat.compat import inductor, version
-from preheat.entry.program import Alias, Base, Constant, LeanProgram, Part, Wrapper, WriteBack
+from preheat.entry.program import Alias, Base, Constant, Fold, LeanProgram, Part, Wrapper, WriteBack
 from preheat.replay.devices import machine
 from preheat.replay.devices.base import Boxed, Origin
+from preheat.replay.program import folding
 from preheat.replay.program.autograd import differentiable
 
 
@@ -28,14 +29,24 @@ def _tensor(constant: Constant) -> torch.Tensor:
         return flat.view(dtype).as_strided(constant.sizes, constant.strides).detach()
 
 
-def load_wrapper(wrapper: Wrapper, origin: Origin) -> Boxed:
-    for name in wrapper.operators:
+def _require_operators(names: Sequence[str]) -> None:
+    for name in names:
         try:
             operator.attrgetter(name)(torch.ops)
         except AttributeError:
             inductor.define_operators()
             operator.attrgetter(name)(torch.ops)
-    scope: dict[str, Any] = {"__name__": "preheat_graph"}
+
+
+def _folded(fold: Fold, lifted: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    _require_operators(fold.operators)
+    literals = {name: _tensor(constant) for name, constant in fold.literals.items()}
+    return dict(folding.constants(fold.code, fold.weights, literals, lifted))
+
+
+def load_wrapper(wrapper: Wrapper, origin: Origin, folded: Mapping[str, torch.Tensor]) -> Boxed:
+    _require_operators(wrapper.operators)
+    scope: dict[str, Any] = {"__name__": "preheat_graph", **folded}
     for device in machine.DEVICES:
         scope |= device.kernels(wrapper, origin)
     scope |= {name: _tensor(constant) for name, constant in wrapper.constants.items()}
@@ -156,16 +167,19 @@ def _with_effects(call: Boxed, program: LeanProgram) -> Boxed:
     return run
 
 
-def load(program: LeanProgram, origin: Origin) -> Boxed:
+def load(program: LeanProgram, origin: Origin, lifted: Sequence[torch.Tensor]) -> Boxed:
+    """``lifted`` are the graph's first inputs. If it is frozen, its constants are made from them."""
+    folded = _folded(program.fold, lifted) if program.fold else {}
+
     def prepared(wrapper: Wrapper) -> Boxed:
-        call = load_wrapper(wrapper, origin)
+        call = load_wrapper(wrapper, origin, folded)
         return _without_autocast(call) if program.without_autocast else call
 
     call = prepared(program.forward)
     if program.tokens:
         call = _without_tokens(call, program.tokens)
-    if program.parts:
-        call = _flattened(call, program.parts)
+    if program.fold or program.parts:
+        call = _flattened(call, program.fold.inputs if program.fold else program.parts)
     if program.backward is None:
         call = _without_grad(call)
     else:

@@ -38,9 +38,9 @@ def _modes_cleared() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
-def _boxed(program: Program, digest: ContentDigest, cache: Cache) -> Boxed:
+def _boxed(program: Program, digest: ContentDigest, cache: Cache, lifted: Sequence[torch.Tensor] = ()) -> Boxed:
     if isinstance(program, LeanProgram):
-        return lean.load(program, Origin(cache, digest))
+        return lean.load(program, Origin(cache, digest), lifted)
     if isinstance(program, TorchProgram):
         return torch_loader.load(program, digest, cache)
     pieces = [(_boxed(piece.program, digest, cache), piece.inputs) for piece in program.pieces]
@@ -63,7 +63,7 @@ def load(
     """
     program = read(cache, digest)
     with _modes_cleared():
-        boxed = _boxed(program, digest, cache)
+        boxed = _boxed(program, digest, cache, lifted)
     if without_modes:
         boxed = _modes_cleared()(boxed)
     set_eval_frame, hooks = evaluator.eval_frame.set_eval_frame, ReportHooks.get()

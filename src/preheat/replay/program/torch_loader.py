@@ -24,17 +24,26 @@ from preheat.store.cache import Cache
 KernelSource = Callable[[str, Callable[[], Callable[[], base.Kernel]]], Callable[[], base.Kernel]]
 
 
+def source_digest(argtypes: Sequence[str], main_code: str, **options: Any) -> str:
+    """Returns the name of a C++ kernel, given the arguments with which a generated module asks for it."""
+    of_a_whole_graph = [options["num_outputs"], options.get("kernel_code")] if "num_outputs" in options else []
+    return of_inputs(list(argtypes), main_code, *of_a_whole_graph)
+
+
 def kernels_from(source: KernelSource) -> contextlib.AbstractContextManager[None]:
     """Sends Inductor's requests for C++ kernels to ``source(digest of the code, function that starts a build)``."""
     owner = inductor.kernel_cache_class()
     original = owner.load_pybinding_async.__func__
 
-    def request(cls: type, argtypes: Sequence[str], code: str, *args: Any, **kwargs: Any) -> Any:
+    def request(cls: Any, argtypes: Sequence[str], main_code: str, *args: Any, **options: Any) -> Any:
         def build() -> Any:
-            return original(cls, argtypes, code, *args, **kwargs)
+            return original(cls, argtypes, main_code, *args, **options)
 
-        # A subclass builds a whole graph against libtorch, which is no kernel.
-        return source(of_inputs(list(argtypes), code), build) if cls is owner else build()
+        # Halide's code, and a whole graph for a GPU, need files besides their module.
+        is_whole_graph = cls.entry_function == cpu.WHOLE_GRAPH and options.get("device_type") == "cpu"
+        if cls is owner or (is_whole_graph and not options.get("extra_flags")):
+            return source(source_digest(argtypes, main_code, **options), build)
+        return build()
 
     return patches.LOAD_KERNEL.replaced(classmethod(request))
 
@@ -78,10 +87,10 @@ def _keep_new_tuning(cache: Cache, digest: ContentDigest, kept: set[Path]) -> No
 
 
 def load(program: TorchProgram, digest: ContentDigest, cache: Cache) -> Boxed:
-    def stored(source_digest: str, build: Callable[[], Any]) -> Any:
-        if source_digest not in program.kernels:
+    def stored(source: str, build: Callable[[], Any]) -> Any:
+        if source not in program.kernels:
             return build()
-        kernel = cpu.load_kernel(program.kernels[source_digest], cache.blob)
+        kernel = cpu.load_kernel(program.kernels[source], cache.blob)
         return lambda: kernel
 
     tuned = _restore_tuning(cache, digest)

@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from preheat import process
-from preheat.compat import dynamo_if_loaded, evaluator, memory_file
+from preheat.compat import dynamo_if_loaded, evaluator, inductor, memory_file
 from preheat.compat.evaluator import Verdict
 from preheat.counters import Outcome as Served
 from preheat.entry.digest import ContentDigest
@@ -199,6 +199,8 @@ def _move_to_new_python(call: FrameCall, channel: int, gpu: int | None) -> NoRet
     # A server that embeds Python, such as uWSGI, names itself here.
     if not os.path.basename(sys.executable or "").startswith("python"):
         raise NotReplayable(f"a fork cannot use CUDA, and sys.executable ({sys.executable}) is not Python")
+    if inductor.freezes_weights():
+        raise NotReplayable("freezing needs the values of the weights, and a worker for a GPU gets none")
     with open(memory_file.create("preheat-call"), "w+b") as file:
         file.write(handover.write(call, gpu))
         file.seek(0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from preheat.compat.evaluator import Verdict
+from preheat.compat.evaluator import Frame, Verdict
 from preheat.counters import Outcome, Reason
 from preheat.entry.records import GraphGlobal, Quarantine
 from preheat.errors import Damaged, StoreError
@@ -14,6 +14,7 @@ from preheat.notices import tell, warn_once
 from preheat.record import check
 from preheat.record.graph.builder import BuiltGraph
 from preheat.record.request import CompileRequest
+from preheat.replay.guards.paths import Values
 from preheat.replay.lookup import Candidate
 from preheat.replay.program import programs
 from preheat.runtime.serve.arrival import Arrival
@@ -26,22 +27,23 @@ def compile_beside(arrival: Arrival, candidate: Candidate) -> Verdict:
 
     The program runs on the fresh compile, so its side effects happen once and its answer is right either way.
     """
-    compiler, request = arrival.options.compiler, _request(candidate, arrival.name)
+    compiler, request = arrival.options.compiler, _request(candidate, arrival.name, arrival.frame)
     with Turn.get().taken():
         return compiler.trace(arrival.query(), arrival.dynamo_args, arrival.is_top, request).verdict
 
 
-def _request(candidate: Candidate, name: str) -> CompileRequest:
+def _request(candidate: Candidate, name: str, frame: Frame) -> CompileRequest:
     body, cache = candidate.body, candidate.cache
     assert body is not None
     stored = next(each for each in body.globals.values() if isinstance(each, GraphGlobal))
 
     def inspect(built: BuiltGraph) -> Any:
-        if built.facts is None or built.facts.has_side_effects or built.lifted:
+        if built.facts is None or built.facts.has_side_effects or (built.lifted and built.may_change_lifted):
             warn_once("check", f"{name} was not checked: its graph cannot be run twice without harm")
             return built.call
+        values = Values(body.guards.paths, frame, body.guards.imports)
         try:
-            call = programs.load(cache, stored.program, (), stored.without_modes)
+            call = programs.load(cache, stored.program, [values[path] for path in stored.lifted], stored.without_modes)
         except Damaged as fault:
             stores.report_fault(fault)
             return built.call
