@@ -38,6 +38,10 @@ _BLIND_METHODS = frozenset(
     | {"add", "discard", "remove", "clear", "update", "intersection_update", "difference_update", "__contains__"}
     | {"symmetric_difference_update"}
 )
+# Dynamo's functions that turn a tracker into a real object, by how their names begin.
+_MAKING_A_CONSTANT = ("<", "as_python_c", "guarded_method", "set_items", "get_function", "_get_function_impl")
+# The second makes an inner function with its cells, such as a comprehension, only to ask whether to trace into it.
+_DROPPING_THE_CONSTANT = ("is_python_constant", "check_verbose")
 
 
 @dataclass
@@ -55,9 +59,9 @@ def program_frame(tracer: Any) -> Any:
 
 
 def _only_asks_if_constant(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_name.startswith(("<", "as_python_c", "guarded_method", "set_items")):
+    while frame is not None and frame.f_code.co_name.startswith(_MAKING_A_CONSTANT):
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "is_python_constant"
+    return frame is not None and frame.f_code.co_name in _DROPPING_THE_CONSTANT
 
 
 def value_behind(tracker: Any) -> Any:
