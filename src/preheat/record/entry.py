@@ -234,6 +234,8 @@ def for_compiled(
         # Dynamo asks whether each input has a tangent, and leaves no guard on the answer.
         raise NotReplayable("it was called inside forward_ad.dual_level(), where an input may carry a tangent")
     guards = _translator(query, attempt)
+    # Rewritten code that takes a member by its position needs guards that do.
+    guards.table.names_members = not any("set_getitem" in each.co_names for each in nested_code(code))
     for guard in _in_order(attempt.guards):
         guards.guard(guard, attempt.sizes)
     for relation in attempt.relations:

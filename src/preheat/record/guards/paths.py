@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from msgspec import structs
+from torch._dynamo.source import NonSerializableSetGetItemSource
 from torch._guards import ChainedSource
 
 from preheat.compat import dynamo_if_loaded
@@ -117,6 +118,8 @@ class PathTable:
     def __init__(self, frame: Frame, imports: Mapping[str, str], installed: Mapping[str, Any]) -> None:
         self.paths: list[Path] = []
         self.values = Values(self.paths, frame)
+        # Whether a set's members are reached by their names. Dynamo goes by positions, which follow addresses.
+        self.names_members = True
         self._globals = frame.f_globals
         self._imports = imports
         self._installed = installed
@@ -178,12 +181,21 @@ class PathTable:
 
     def of_source(self, source: Any) -> int:
         if source not in self._sources:
-            if isinstance(source, ChainedSource):
+            if isinstance(source, NonSerializableSetGetItemSource) and self._has_named_members(source.base):
+                members = self.add("by_name({0})", held := self.of_source(source.base))
+                member = helpers.set_item(self.values[held], source.index)
+                number = self.add(f"{{0}}[{[it is member for it in self.values[members]].index(True)}]", members)
+            elif isinstance(source, ChainedSource):
                 number = self._node(_parsed(source._name_template.format(_BASE)), self.of_source(source.base))
             else:
                 number = self._node(_parsed(source.name), -1)
             self._sources[source] = number
         return self._sources[source]
+
+    def _has_named_members(self, source: Any) -> bool:
+        members = self.values[self.of_source(source)]
+        is_plain = self.names_members and type(members) in (set, frozenset)
+        return is_plain and len(set(map(helpers.member_name, members))) == len(members)
 
     def of_expression(self, source: str, root: str) -> int:
         return self._node(_parsed(source.replace(root, "__import__", 1)), -1)

@@ -18,7 +18,7 @@ import torch
 from preheat.compat import evaluator, version
 from preheat.replay import subclasses
 from preheat.replay.identity import registries
-from preheat.replay.identity.fingerprint import is_torch_name, name_of
+from preheat.replay.identity.fingerprint import is_torch_name, literal, name_of
 from preheat.replay.identity.opaque import Observed
 from preheat.replay.identity.outline import attributes
 from preheat.replay.tensors import GPU_ALIGNMENT, extent
@@ -59,6 +59,14 @@ def dict_item(mapping: dict[Any, Any], key: Any) -> Any:
     if value is _ABSENT:
         raise KeyError(key)
     return value
+
+
+def set_item(items: Any, index: int) -> Any:
+    return list((set if isinstance(items, set) else frozenset).__iter__(items))[index]
+
+
+def member_name(member: Any) -> str:
+    return literal(member) or name_of(member)
 
 
 def marks_of(tensor: torch.Tensor) -> dict[str, list[str]]:
@@ -207,6 +215,7 @@ NAMESPACE: dict[str, Any] = {
     "instances_of": _instances_of,
     "outcome": _outcome,
     "blank": _blank,
+    "by_name": lambda members: sorted(members, key=member_name),
     "place_of": _place_of,
     "lineage": _lineage,
     "storages": storages,
@@ -228,7 +237,7 @@ NAMESPACE: dict[str, Any] = {
     "___dataclass_fields": dataclasses.fields,
     "___namedtuple_fields": lambda value: value._fields,
     "___tuple_iterator_getitem": lambda iterator, index: _rest_of(iterator)[index],
-    "___set_getitem": lambda items, index: list((set if isinstance(items, set) else frozenset).__iter__(items))[index],
+    "___set_getitem": set_item,
     "___get_torch_function_mode_stack_at": torch._C._get_function_stack_at,
     "cast_symbool_to_symint_guardless": int,
     "IsNonOverlappingAndDenseIndicator": _dense,

@@ -107,6 +107,7 @@ _SPELLINGS = [
         (r"\.__tensor_flatten__\(\)\[0\]", r"'s list of inner tensors"),
         (r"^dtensor_rules\(\)", r"DTensor's rules"),
         (r"^jagged_rules\(\)", r"the operators of jagged tensors"),
+        (r"by_name\((.+)\)\[\d+\]", r"a member of \1"),
         (r"^own_rank\(\)", r"the rank"),
         (r"^lineage\(.*", r"which classes derive from which"),
         (r"^storages\(.*", r"which inputs share memory"),
