@@ -94,6 +94,7 @@ class Settings:
     on_miss: str = _setting(
         "compile", _one_of("compile", "background", "eager", "error"), "compile, background, eager or error"
     )
+    regions: str = _setting("off", _one_of("off", "auto"), "auto compiles a model's repeated block once (default: off)")
     job: str | None = _setting(None, _text, "name that the profile is kept under (default: the program's)")
     tag: str = _setting("", _text, "keeps profiles of one job apart")
     read_profile: str | None = _setting(None, _text, "a named profile to steer by, beside the job's")

@@ -223,3 +223,17 @@ def test_text_of_a_standard_container_follows_its_contents(project):
     assert project.run(compiler=False).served == {"direct_hits": 1}
     # Whether this is a hit depends on the version of torch. The run compares the text with eager's.
     assert project.run(VERSION=1).served
+
+
+def test_replayed_lookup_by_id_sees_a_key_that_is_added_later(project):
+    project.write("""
+        class Part: pass
+        part, memo = Part(), {}
+        def run(compile):
+            fast = compile(lambda x: x + (1 if id(part) in memo else 2))
+            memo.clear()
+            first = fast(data(4))
+            if VERSION: memo[id(part)] = True
+            return first, fast(data(4))
+    """).run()
+    assert project.run(VERSION=1, on_miss="eager").served == {"direct_hits": 1, "eager_fallbacks": 1}

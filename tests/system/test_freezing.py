@@ -132,3 +132,46 @@ def test_check_compares_a_frozen_graph(project):
         FREEZE + "def run(compile):\n    with torch.no_grad(): return compile(nn.Linear(4, 4))(data(2, 4))"
     ).run()
     assert "agrees with a fresh compile" in project.run(PREHEAT_CHECK=1, verbose=1).stderr
+
+
+# In each, the second process differs in what a later change of the first tensor reaches.
+SHARING = {
+    "buffers_that_shared_memory": """
+first = torch.ones(16)
+model = nn.Module()
+model.first, model.second = nn.Buffer(first), nn.Buffer(first.clone() if VERSION else first.view(16))
+def f(x): return x * model.first + model.second
+""",
+    "mark_that_no_longer_guards": """
+torch._inductor.config.freezing, OPTIONS = False, {"options": {"freezing": True}}
+torch._dynamo.mark_static_address(first := torch.ones(16), guard=not VERSION)
+def f(x): return x * first.exp()
+""",
+    "mark_of_another_frame": """
+model = nn.Module()
+model.first = first = nn.Buffer(torch.ones(16))
+if not VERSION:
+    with torch.no_grad(): torch.compile(lambda x: x + model.first)(data(16))
+def f(x): return x * first.exp()
+""",
+}
+
+
+@pytest.mark.table
+@pytest.mark.parametrize("name", SHARING)
+def test_frozen_entry_misses_where_other_tensors_would_be_frozen(project, name):
+    call = "with torch.no_grad(): torch.compile(f, **OPTIONS)(data(16))"
+    project.write(f"{FREEZE}OPTIONS = {{}}{SHARING[name]}{call}").run()
+    assert project.run(VERSION=1, on_miss="eager").served == {"eager_fallbacks": 1}
+
+
+def test_view_of_a_frozen_weight_of_any_class_still_shares_its_memory(project):
+    project.write(f"""{FREEZE}
+class Weight(nn.Parameter): pass
+weight = Weight(torch.ones(4, 4))
+with torch.no_grad():
+    fast = torch.compile(lambda x: x + weight.t())
+    fast(data(4, 4)), weight.add_(1)
+    same(fast(data(4, 4)), data(4, 4) + 2)
+""").run()
+    assert project.run(compiler=False).served == {"direct_hits": 1}

@@ -7,10 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import msgspec
 import pytest
 import zstandard
 
 import preheat
+from preheat.entry.records import Entry
+from preheat.store import DirectoryStore
+from preheat.store.cache import Cache
 
 HEAVY = 'assert not {"torch._dynamo", "torch._inductor"} & set(sys.modules)\n'
 FUNCTION_AND_MODULE = """
@@ -224,3 +228,26 @@ def test_function_that_was_hit_can_be_compiled_with_another_back_end(project):
         same(torch.compile(f, backend="eager")(data(4)), f(data(4)))
     """).run()
     assert project.run(compiler=False).served == project.cli("run", "app.py").served == {"direct_hits": 1}
+
+
+@pytest.mark.parametrize("place", ["dir", "remote"])
+def test_lookup_among_many_entries_reads_few_and_still_finds_one_with_another_hint(project, place):
+    project.write("""
+        from preheat.store import DirectoryStore
+        read, get = set(), DirectoryStore.get
+        DirectoryStore.get = lambda self, key: (read.add(key), get(self, key))[1]
+        # No trace reads it, and it is a part of the hint.
+        UNUSED = "ab"[VERSION]
+        def f(x): return x + 1 if x is not None else UNUSED
+        def run(compile): return compile(f)(data(4))
+        run(torch.compile)
+        print("READ", sum(key.startswith("entries/") for key in read))
+    """).run()
+    cache = Cache(DirectoryStore(project.store))
+    [(key, entry)] = [(key, it) for key, it in cache.every(Entry) if it.program]
+    for number in range(300):
+        cache.publish(key.split("/")[1], msgspec.structs.replace(entry, code=str(number)), {})
+    for version, is_few in ((0, True), (1, False)):
+        stores = {"dir": project.root / f"empty{version}", place: project.store}
+        run = project.run(compiler=False, VERSION=version, **stores)
+        assert run.served == {"direct_hits": 1} and (int(run.stdout.split()[1]) < 10) == is_few, run.stdout

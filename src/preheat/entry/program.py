@@ -156,10 +156,20 @@ class SplitProgram(Struct, frozen=True, tag="split"):
     outputs: list[Place]
 
 
-Program = LeanProgram | TorchProgram | SplitProgram
+class JoinedProgram(Struct, frozen=True, tag="joined"):
+    """A graph that was compiled by regions. One piece serves every block of its kind."""
+
+    # Marshalled. It defines `run(inputs)`, which calls the pieces through the list `pieces`.
+    code: bytes
+    pieces: list[LeanProgram | TorchProgram]
+
+
+Program = LeanProgram | TorchProgram | SplitProgram | JoinedProgram
 
 
 def pieces_of(program: Program) -> list[LeanProgram | TorchProgram]:
+    if isinstance(program, JoinedProgram):
+        return program.pieces
     return [piece.program for piece in program.pieces] if isinstance(program, SplitProgram) else [program]
 
 

@@ -83,6 +83,8 @@ class Entry(CodeRecord, frozen=True, kw_only=True):
     # For reports only.
     figures: Figures | None = None
     breaks: list[Break] = []
+    # Gives the record's name its hint, as hints.py describes. It has to be the last field.
+    nonce: bytes = b""
 
 
 class Graph(CodeRecord, frozen=True, kw_only=True):

@@ -29,7 +29,18 @@ _PR_SVE_GET_VL = 51
 
 # What a reader must know of a target to judge it. One that passed over any of these could run code that does not fit.
 KNOWN_REQUIREMENTS = frozenset(
-    {"threads", "sve-length", "amx-permission", "gpus", "subclasses", "meshes", "freezing", "cpp-wrapper", "addresses"}
+    {
+        "threads",
+        "sve-length",
+        "amx-permission",
+        "gpus",
+        "subclasses",
+        "meshes",
+        "freezing",
+        "cpp-wrapper",
+        "addresses",
+        "regions",
+    }
 )
 
 

@@ -60,9 +60,11 @@ class _Backend(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
         compile = functools.partial(super().__call__, **kwargs)
         if self.splits:
             return self.splits[-1].compile_piece(compile, graph, inputs)
-        return self.build(graph, inputs, compile, storable=not kwargs)
+        return self.build(graph, inputs, compile, storable=not kwargs, may_cut=True)
 
-    def build(self, graph: Any, inputs: Sequence[Any], compile: split.Compile, storable: bool = True) -> Any:
+    def build(
+        self, graph: Any, inputs: Sequence[Any], compile: split.Compile, storable: bool = True, may_cut: bool = False
+    ) -> Any:
         if self.passes:
             from preheat.fx.passes import run_passes
 
@@ -70,6 +72,7 @@ class _Backend(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
                 graph = run_passes(graph, self.passes, inputs)
         if self.builder is None or not storable:
             return compile(graph, inputs)
+        self.builder.may_cut = may_cut
         built = self.builder.build(graph, inputs, compile)
         inspect = self.builder.request.inspect
         return built.call if inspect is None else inspect(built)
@@ -86,6 +89,8 @@ class Compiler:
             self._backend, arguments.get("fullgraph", False), dynamic, arguments.get("recompile_limit")
         )
         dynamo.add_missing_settings()
+        # With dynamic=True each layer's epsilon would be a dynamic float, and no graph with one can be cut.
+        self._settings = {"specialize_float": True} if dynamic and arguments.get("regions") else {}
 
     def config(self) -> Any:
         return self._context.compiler_config
@@ -105,6 +110,7 @@ class Compiler:
             dynamo.restore_resume_metadata(*resumed)
         with convert_frame.compile_lock, contextlib.ExitStack() as stack:
             stack.enter_context(split.taking_whole_graphs(self._backend.build, self._backend.splits))
+            stack.enter_context(torch._dynamo.config.patch(self._settings))
             with dynamo_if_loaded.within_step():
                 for enter in self._context.enter_exit_hooks:
                     stack.callback(enter())

@@ -6,7 +6,7 @@ import contextlib
 import sys
 import time
 import types
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,7 +14,7 @@ import torch
 from torch._guards import Guard
 
 from preheat.compat import dynamo
-from preheat.entry import records
+from preheat.entry import hints, records
 from preheat.entry.digest import ContentDigest, of_content
 from preheat.entry.figures import Break
 from preheat.entry.guards import Guards, Probe
@@ -26,7 +26,7 @@ from preheat.record.cpu import kernels
 from preheat.record.graph.builder import BuiltGraph
 from preheat.record.graph.facts import walked_by_settings
 from preheat.record.guards import bytecode
-from preheat.record.guards.paths import PathTable
+from preheat.record.guards.paths import PathTable, numbers_in
 from preheat.record.guards.translator import Translator
 from preheat.record.trace import seen_sizes
 from preheat.record.trace.hooks import Attempt, Trace
@@ -54,11 +54,13 @@ def _translator(query: Query, attempt: Attempt) -> Translator:
 
 
 def _in_order(guards: Sequence[Any]) -> list[Any]:
-    """Returns the guards with those on Dynamo's own globals last, since these are found through the others' paths."""
-    return sorted(
-        guards,
-        key=lambda guard: (guard.name.startswith("G['_") and "__import_" not in guard.name, Guard.sort_key(guard)),
-    )
+    """Returns the guards, with those last that need the others' paths: on Dynamo's own globals, and on a key."""
+
+    def rank(guard: Any) -> tuple[Any, ...]:
+        is_dynamos_own = guard.name.startswith("G['_") and "__import_" not in guard.name
+        return is_dynamos_own or guard.create_fn_name().endswith("_CONTAINS"), Guard.sort_key(guard)
+
+    return sorted(guards, key=rank)
 
 
 def _home(code: types.CodeType) -> Iterator[types.ModuleType]:
@@ -132,17 +134,13 @@ def _imports(guards: Translator) -> list[str]:
     return sorted(filter(is_fixed, filter(None, map(imported_by, guards.table.paths))))
 
 
-def _numbers(code: types.CodeType, graphs: Sequence[BuiltGraph], renewed: Container[int]) -> set[int]:
-    """Returns the whole numbers that the rewritten code and its graph keep as constants.
+def _numbers(code: types.CodeType, graphs: Sequence[BuiltGraph]) -> set[int]:
+    """Returns the whole numbers that the graph and the rewritten code's inner functions hold as constants.
 
-    Where the code itself holds one of ``renewed``, a hit works it out anew.
+    An id() among the code's own constants is worked out anew by a hit.
     """
-
-    def in_code(each: types.CodeType) -> set[int]:
-        return {it for it in torch.utils._pytree.tree_leaves(each.co_consts) if type(it) is int}
-
-    own, *inner = map(in_code, nested_code(code))
-    return {each for each in own if each not in renewed}.union(*inner, *(it.facts.numbers for it in graphs if it.facts))
+    constants = [inner.co_consts for inner in nested_code(code) if inner is not code]
+    return set(numbers_in(constants)).union(*(it.facts.numbers for it in graphs if it.facts))
 
 
 def _shown_inputs(guards: Translator, stored: Guards) -> list[str]:
@@ -220,7 +218,7 @@ def _assemble(
         figures=trace.notes.figures if graph else None,
         breaks=[_without_secrets(each, guards) for each in trace.notes.breaks],
     )
-    return NewEntry(entry, {of_content(packed): packed, of_content(parts): parts})
+    return NewEntry(hints.hinted(entry, query.hint), {of_content(packed): packed, of_content(parts): parts})
 
 
 def for_compiled(
@@ -234,13 +232,14 @@ def for_compiled(
         # Dynamo asks whether each input has a tangent, and leaves no guard on the answer.
         raise NotReplayable("it was called inside forward_ad.dual_level(), where an input may carry a tangent")
     guards = _translator(query, attempt)
+    assert trace.sightings is not None
+    guards.addresses = trace.sightings.addresses.taken
     # Rewritten code that takes a member by its position needs guards that do.
     guards.table.names_members = not any("set_getitem" in each.co_names for each in nested_code(code))
     for guard in _in_order(attempt.guards):
         guards.guard(guard, attempt.sizes)
     for relation in attempt.relations:
         guards.relation(relation)
-    assert trace.sightings is not None
     ledger.account(guards, trace.sightings, attempt.traced, graphs, walked_by_settings(query))
     for built in graphs:
         _add_graph(guards, built)
@@ -248,8 +247,7 @@ def for_compiled(
     names = bytecode.stored_globals(code, original, frame.f_globals, attempt, graphs, guards)
     setup = _optimizer_setup(guards, trace)
     _cover(guards, query, [code for each in trace.attempts.values() for code in each.traced])
-    guards.addresses = guards.table.with_addresses(trace.sightings.addresses.taken)
-    trace.sightings.addresses.check(_numbers(code, graphs, guards.addresses), ())
+    trace.sightings.addresses.check(_numbers(code, graphs), ())
     rewritten = bytecode.stored_code(code, original, frame.f_globals, guards)
     stored = guards.finished(_imports(guards))
     body = Body(stored, rewritten, names, seen_sizes.read(frame), setup)

@@ -14,6 +14,7 @@ def for_stock_compile(arguments: Mapping[str, Any]) -> dict[str, Any]:
     They cannot be dropped, since they may change what a program computes.
     """
     rest = dict(arguments)
+    rest.pop("regions", None)
     passes = rest.pop("passes", None)
     if not passes:
         return rest

@@ -12,6 +12,7 @@ from preheat.compat.evaluator import Frame
 from preheat.counters import Reason
 from preheat.entry import records
 from preheat.entry.guards import Parts
+from preheat.entry.hints import Hint
 from preheat.entry.records import Action, Body, Entry, Quarantine
 from preheat.errors import Damaged, NotReplayable, StoreError
 from preheat.replay import explain, frames, model_sketch, older
@@ -22,10 +23,12 @@ from preheat.replay.guards.paths import spelled
 from preheat.replay.identity import ambient
 from preheat.replay.identity.fingerprint import Fingerprinter, code_in_scope
 from preheat.replay.identity.opaque import opaque
+from preheat.store.base import Pick
 from preheat.store.cache import Cache
 
 _MAX_EXPLAINED = 12
 _MOST_MODELS_TRIED_BLINDLY = 3
+_MOST_READ_BLINDLY = 12
 _MAX_DIFFERENCES = 6
 
 
@@ -46,7 +49,7 @@ class Query:
     @lazy.attribute
     def options(self) -> dict[str, str]:
         """The arguments of torch.compile that decide what is built. A custom pass counts as it is now."""
-        named = {name: self.arguments.get(name) for name in ("fullgraph", "dynamic")}
+        named = {name: self.arguments.get(name) for name in ("fullgraph", "dynamic", "regions")}
         named |= {f"options.{name}": value for name, value in (self.arguments.get("options") or {}).items()}
         named |= {f"passes[{index}]": each for index, each in enumerate(self.arguments.get("passes") or ())}
         found = {name: opaque(self.fingerprints, value, name) for name, value in named.items() if value is not None}
@@ -59,6 +62,12 @@ class Query:
     @lazy.attribute
     def sketch(self) -> list[str]:
         return model_sketch.sketch(self.frame)
+
+    @lazy.attribute
+    def hint(self) -> Hint:
+        kinds, sizes = model_sketch.of_call(self.frame)
+        # The last part of the sketch may hold paths, which differ between machines.
+        return Hint.of((self.code, sorted(self.options.items()), self.sketch[:2], kinds), sizes)
 
     def ambient_for(self, entry: Entry) -> dict[str, str]:
         if ambient.THREADS in entry.ambient:
@@ -115,6 +124,29 @@ class Explanation:
     same_shapes: Body | None = None
 
 
+class Shortlist:
+    """Picks, among many keys, those whose hint fits a query. With ``sizes``, static entries of other sizes are left."""
+
+    def __init__(self, query: Query, sizes: bool) -> None:
+        self._query = query
+        self._sizes = sizes
+        self.has_left_any = False
+
+    def __call__(self, keys: Sequence[str]) -> Sequence[str]:
+        if len(keys) <= _MOST_READ_BLINDLY:
+            return keys
+        try:
+            wanted = self._query.hint
+        except NotReplayable:
+            return keys
+        start = f"/{wanted.kind:02x}"
+        picked = [key for key in keys if key.startswith(start, key.rfind("/"))]
+        if self._sizes:
+            picked = [key for key in picked if Hint.in_name(key) == wanted] or picked
+        self.has_left_any = len(picked) < len(keys)
+        return picked
+
+
 def is_quarantined(cache: Cache, program: str) -> bool:
     return bool(cache.store.list(f"{Quarantine.kind}/{program}"))
 
@@ -129,11 +161,15 @@ class Candidates:
         self.cache = cache
         self.key = key
         self.all = known
+        # Whether some of the listed entries have not been read.
+        self.is_partial = False
         self._listed: Sequence[str] = ()
         self._faults: list[StoreError] = []
 
-    def refresh(self) -> None:
-        listing = self.cache.find(Entry, self.key)
+    def refresh(self, pick: Pick | None = None) -> None:
+        """Reads the entries, or those that ``pick`` chooses by their keys."""
+        listing = self.cache.find(Entry, self.key, pick)
+        self.is_partial = listing.is_partial
         known = {candidate.key: candidate for candidate in self.all}
         listed = (known.get(key) or Candidate(key, entry, self.cache) for key, entry in listing.records.items())
         self.all = sorted(listed, key=lambda it: (_rank(it), it.entry.dynamic_dims, -it.entry.created))
@@ -145,9 +181,9 @@ class Candidates:
         faults, self._faults = self._faults, []
         return faults
 
-    def fetch(self) -> bool:
+    def fetch(self, pick: Pick | None = None) -> bool:
         """Asks the remote store. Returns True if there are entries now that were not listed before."""
-        found = self.cache.fetch(Entry, self.key, self._listed)
+        found = self.cache.fetch(Entry, self.key, self._listed, pick)
         if found:
             self.refresh()
         return found

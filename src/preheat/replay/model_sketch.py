@@ -1,4 +1,4 @@
-"""A quick sketch of a frame's model, to tell which of many entries to try first. It decides nothing else.
+"""A quick sketch of a frame's model and call, to tell which of many entries to try first. It decides nothing else.
 
 All configurations of one class share a key, and trying an entry of a large model takes about 10 ms.
 """
@@ -11,6 +11,8 @@ import torch
 
 from preheat.compat.evaluator import Frame
 from preheat.entry.digest import of_inputs
+from preheat.replay import frames
+from preheat.replay.identity.fingerprint import literal
 
 _NUMBERS = (bool, int, float, type(None))
 
@@ -50,3 +52,20 @@ def sketch(frame: Frame) -> list[str]:
 
 def distance(stored: list[str], live: list[str]) -> list[bool]:
     return [a != b for a, b in zip(stored, live, strict=False)]
+
+
+def of_call(frame: Frame) -> tuple[list[object], list[object]]:
+    """Returns what is plain to see of a frame's inputs and globals: all but sizes and numbers, and then those."""
+    kinds: list[object] = []
+    sizes: list[object] = []
+    named: list[Any] = [it for it in map(frame.f_globals.get, frame.f_code.co_names) if type(it) in (*_NUMBERS, str)]
+    with torch._C.DisableTorchFunction():
+        for value in (*frames.inputs(frame), *named):
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested:
+                kinds.append((value.dtype, value.dim(), value.requires_grad))
+                sizes.append(tuple(value.shape))
+            elif type(value) in (int, float):
+                sizes.append(literal(value))
+            else:
+                kinds.append(literal(value) if type(value) in (*_NUMBERS, str) else type(value).__name__)
+    return kinds, sizes

@@ -33,6 +33,7 @@ _HANDLED = {
     "name": None,
     "recompile_limit": None,
     "passes": None,
+    "regions": None,
 }
 _INERT = {"disable": False, "isolate_recompiles": False, "shapes_spec": None, "dynamic_shapes": None}
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -82,19 +83,26 @@ def _stop_validating_distributions() -> None:
 
 
 @overload
-def compile(model: F, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any) -> F: ...
+def compile(
+    model: F, *, on_miss: str | None = None, regions: str | None = None, passes: Passes = (), **arguments: Any
+) -> F: ...
 @overload
 def compile(
-    model: None = None, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any
+    model: None = None, *, on_miss: str | None = None, regions: str | None = None, passes: Passes = (), **arguments: Any
 ) -> Callable[[F], F]: ...
-def compile(model: Any = None, *, on_miss: str | None = None, passes: Passes = (), **arguments: Any) -> Any:
+def compile(
+    model: Any = None, *, on_miss: str | None = None, regions: str | None = None, passes: Passes = (), **arguments: Any
+) -> Any:
     """Works as ``torch.compile`` does, with all its arguments, and serves from the store where an entry fits.
 
     ``on_miss`` overrides the setting of that name for this model: "compile", "background", "eager" or "error".
+    ``regions`` does so too: with "auto", each kind of repeated block is compiled once.
     ``passes`` edit each graph before the back end gets it: see docs/fx.md.
     """
     if on_miss is not None:
         on_miss = str(settings.parse("on_miss", on_miss, "preheat.compile()"))
+    if regions is not None:
+        arguments["regions"] = settings.parse("regions", regions, "preheat.compile()")
     if passes:
         from preheat.fx.passes import check_passes
 

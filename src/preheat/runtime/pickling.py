@@ -36,7 +36,7 @@ class _Compile:
         modules = _Result(getattr, _Result(importlib.import_module, "sys"), "modules")
         package = _Result(dict.get, modules, "preheat", _Result(importlib.import_module, "torch"))
         # Called with no model, either function returns a decorator.
-        return operator.methodcaller("compile", **self._context.region.options.arguments), (package,)
+        return operator.methodcaller("compile", **self._context.arguments), (package,)
 
 
 def _with_hooks(context: Any, module: torch.nn.Module, hooks: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from preheat import settings
 from preheat.compat import dynamo_if_loaded, evaluator
 from preheat.compat.stock import stock_compile
 from preheat.counters import Counters
@@ -99,12 +100,17 @@ class Context:
     """Wraps things for one region. It is what a compiled module keeps as its ``dynamo_ctx``."""
 
     def __init__(self, arguments: Mapping[str, Any], on_miss: str | None) -> None:
-        self.region = region_for(arguments, on_miss)
+        # As they were given. The region's hold `regions` only where it is on, by argument or by setting.
+        self.arguments = arguments
+        in_force = dict(arguments)
+        if (in_force.pop("regions", None) or settings.current().regions) == "auto":
+            in_force["regions"] = "auto"
+        self.region = region_for(in_force, on_miss)
         self._on_miss = on_miss
-        self.needs_preheat = on_miss is not None or "passes" in arguments
+        self.needs_preheat = on_miss is not None or "passes" in arguments or "regions" in arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Context, (self.region.options.arguments, self._on_miss)
+        return Context, (self.arguments, self._on_miss)
 
     def __deepcopy__(self, memo: Any) -> Context:
         return self

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from preheat.errors import StoreError
 
 _KEY = re.compile(r"[a-z][a-z0-9_]*/[A-Za-z0-9_-]{1,100}/[A-Za-z0-9_-]{1,100}")
+# Chooses, among the keys of a listing, those that are worth reading.
+Pick = Callable[[Sequence[str]], Sequence[str]]
 
 
 class Item(NamedTuple):

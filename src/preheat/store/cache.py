@@ -12,7 +12,7 @@ from preheat.entry import records
 from preheat.entry.digest import ContentDigest
 from preheat.entry.records import R, Record
 from preheat.errors import Damaged, Gone, NewerFormat, NewerRules, RemoteFault, StoreError, Untrusted
-from preheat.store.base import Store, touch
+from preheat.store.base import Pick, Store, touch
 from preheat.store.memory import Overlay
 from preheat.store.objects import (
     Parcel,
@@ -37,6 +37,8 @@ class Listing(Generic[R]):
     faults: list[StoreError] = field(default_factory=list)
     # Every key that was listed, usable or not.
     keys: Sequence[str] = ()
+    # Whether only some of them were read.
+    is_partial: bool = False
 
 
 class Cache:
@@ -73,10 +75,12 @@ class Cache:
             # What is compiled here can still go into a bundle.
             self.store = Overlay(store, readonly)
 
-    def find(self, kind: type[R], lookup: str) -> Listing[R]:
+    def find(self, kind: type[R], lookup: str, pick: Pick | None = None) -> Listing[R]:
         """Returns the whole, trusted, usable records under one lookup key. Damaged ones are removed."""
-        found: Listing[R] = Listing(keys=self.store.list(f"{kind.kind}/{lookup}"))
-        for key in found.keys:
+        keys = self.store.list(f"{kind.kind}/{lookup}")
+        picked = pick(keys) if pick else keys
+        found: Listing[R] = Listing(keys=keys, is_partial=len(picked) < len(keys))
+        for key in picked:
             try:
                 if (stored := self.store.get(key)) is None:
                     continue
@@ -101,12 +105,14 @@ class Cache:
             self._trusted.add(key)
         return key in self._trusted
 
-    def fetch(self, kind: type[Record], lookup: str, seen: Sequence[str] | None = None) -> bool:
+    def fetch(
+        self, kind: type[Record], lookup: str, seen: Sequence[str] | None = None, pick: Pick | None = None
+    ) -> bool:
         """Asks the remote store for more records under a lookup key. Returns True if ``find`` will now list more.
 
         ``seen`` are the keys of the caller's last listing. What another thread has fetched since is news too.
         """
-        return self._tiers is not None and self._tiers.fetch(f"{kind.kind}/{lookup}", seen)
+        return self._tiers is not None and self._tiers.fetch(f"{kind.kind}/{lookup}", seen, pick)
 
     def is_at_hand(self, key: str) -> bool:
         """Returns False for a record that ``fetch`` has listed, and whose blobs are still in the remote store."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from preheat.counters import Cause, Counters
 from preheat.entry.records import Entry, Graph, Quarantine, Record, Tuning
 from preheat.errors import Damaged, Gone, NewerFormat, RemoteFault, StoreError
-from preheat.store.base import Item, Store, is_key, store_kind
+from preheat.store.base import Item, Pick, Store, is_key, store_kind
 from preheat.store.memory import Overlay
 from preheat.store.objects import Parcel, blob_key, digest_in, open_blob, open_record, whole_blob
 from preheat.store.remote import Remote
@@ -117,22 +117,22 @@ class Tiers(Overlay):
             self._uncounted.discard(key)
             Counters.get().add_remote(hits=1)
 
-    def fetch(self, group: str, seen: Sequence[str] | None = None) -> bool:
+    def fetch(self, group: str, seen: Sequence[str] | None = None, pick: Pick | None = None) -> bool:
         try:
-            return self._fetch([group], seen)
+            return self._fetch([group], seen, pick)
         except RemoteFault:
             return False
 
     def _is_trusted(self, key: str) -> bool:
         return self._verifier is None or self._verifier.trusts(self.at_hand, key)
 
-    def _fetch(self, groups: Sequence[str], seen: Sequence[str] | None = None) -> bool:
+    def _fetch(self, groups: Sequence[str], seen: Sequence[str] | None = None, pick: Pick | None = None) -> bool:
         started = self._remote.begin()
         listings = self._remote.read([functools.partial(_list, group) for group in groups], started)
         known = {key for group in groups for key in self.at_hand.list(group)}
         listed = [key for listing in listings for key in listing or () if key not in self._retired]
         # A record that is here without a trusted signature may have one there.
-        wanted = [key for key in listed if key not in known or not self._is_trusted(key)]
+        wanted = [key for key in (pick(listed) if pick else listed) if key not in known or not self._is_trusted(key)]
         parcels = self._remote.read([functools.partial(self._read_record, key) for key in wanted], started)
         news = seen is not None and not known.issubset(seen)
         for parcel in filter(None, parcels):

@@ -19,6 +19,7 @@ from preheat.compat import dynamo
 from preheat.errors import NotReplayable
 from preheat.record.account.calls import CallWatcher, OnReturn
 from preheat.record.account.containers import method_name, program_frame, value_behind
+from preheat.record.guards.paths import BY_ADDRESS
 from preheat.replay.identity.fingerprint import NATIVE_CALLABLES
 
 # A smaller number is the hash of a number.
@@ -96,7 +97,7 @@ class Addresses:
     def check(self, numbers: Iterable[Any], texts: Iterable[str]) -> None:
         """Refuses if an address was computed with, or is among ``numbers``, or was written into one of ``texts``."""
         if self._is_misused or any(type(each) is int and each in self.taken for each in numbers):
-            raise NotReplayable("it depends on the value of an id() or a hash(), which differs in each process")
+            raise NotReplayable(BY_ADDRESS)
         if any(map(_IN_TEXT.search, texts)):
             raise NotReplayable("it turns an object into text that holds its address or its file")
 

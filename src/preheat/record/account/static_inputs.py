@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from preheat.compat import inductor
 from preheat.entry.guards import Probe
 from preheat.record.graph.builder import BuiltGraph
 from preheat.record.guards.translator import Translator
@@ -37,17 +38,16 @@ def write(guards: Translator, graphs: Sequence[BuiltGraph]) -> None:
     for path in map(table.of_source, filter(None, sources)):
         if not (isinstance(tensor := table.values[path], torch.Tensor) and tensor.is_cuda):
             continue
-        if _MARK in vars(tensor) or isinstance(tensor, torch.nn.Parameter):
+        mark = vars(tensor).get(_MARK)
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        if mark is not None or is_weight:
             guards.fact(table.add("is_aligned({0})", path), Probe.ANSWER)
-        _own_mark(guards, path)
+        if not is_weight and not any(mark is each for each in _SET_BY_A_TRACE.values()):
+            guards.fact(table.add(f"hasattr({{0}}, {_MARK!r})", path), Probe.ANSWER)
     for built in graphs:
         for index in built.record.frozen if built.record else ():
-            _own_mark(guards, table.locate(built.lifted[index]))
-
-
-def _own_mark(guards: Translator, path: int) -> None:
-    """Requires the program to mark a tensor as it did, unless the tensor counts as marked anyway."""
-    tensor = guards.values[path]
-    mark = vars(tensor).get(_MARK)
-    if not isinstance(tensor, torch.nn.Parameter) and not any(mark is each for each in _SET_BY_A_TRACE.values()):
-        guards.fact(guards.table.add(f"hasattr({{0}}, {_MARK!r})", path), Probe.ANSWER)
+            tensor, source = built.lifted[index], built.sources[index]
+            is_of_module = source is not None and source.guard_source.is_unspecialized_nn_module()
+            # Any other tensor is frozen only because of its mark.
+            if not (inductor.freezes_weights() and (is_of_module or isinstance(tensor, torch.nn.Parameter))):
+                guards.fact(table.add(f"getattr({{0}}, {_MARK!r}, None)", table.locate(tensor)), Probe.ANSWER)

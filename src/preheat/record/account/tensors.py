@@ -50,6 +50,9 @@ def write(guards: Translator, questions: Collection[str], names: Collection[str]
     if any(built.facts and (built.facts.opaque or built.facts.has_subclasses) for built in graphs):
         traits |= {"storage_offset", "is_leaf", "_is_view"}
     paths = [tensor.path for tensor in guards.tensors.values()]
+    # Dynamo knows these by identity, and so has no guard on any of their traits.
+    lifted = (each for built in graphs for each in built.lifted if id(each) not in guards.tensors)
+    paths += dict.fromkeys(map(guards.table.locate, lifted))
     for path in paths:
         # The next call has other tensors, so what the code asks of them is checked each time.
         for name in sorted(asked):

@@ -47,9 +47,11 @@ from preheat.record.graph.facts import (
 from preheat.record.graph.split import Compile, Split
 from preheat.record.graph.untraced import Ran, UntracedCode
 from preheat.record.graph.wrapper import Shelves
+from preheat.record.regions import choice
+from preheat.record.regions.joined import Joined
 from preheat.record.request import CompileRequest
 from preheat.record.trace import steering
-from preheat.replay import lookup
+from preheat.replay import lookup, subclasses
 from preheat.replay.devices import cpu, cuda, machine
 from preheat.replay.devices.base import Origin
 from preheat.replay.guards import helpers
@@ -57,6 +59,7 @@ from preheat.replay.identity import ambient, weights
 from preheat.replay.identity.fingerprint import Fingerprinter
 from preheat.replay.lookup import Query
 from preheat.replay.program import programs, torch_loader
+from preheat.replay.tensors import extent
 
 # A stored graph is compiled again only if the profile's sizes are this many times its own, or the other way round.
 _WORTH_TUNING_AGAIN = 16
@@ -96,6 +99,8 @@ class GraphBuilder:
     waited: float = 0.0
     # With suppress_errors, Dynamo skips a frame whose compile failed. The next process should try again.
     failed: bool = False
+    # False where DistributedDataParallel cuts the graph itself.
+    may_cut: bool = True
     # Gives the calls of the program's code that ran for real while Dynamo traced.
     real_calls: Callable[[], Iterable[RealCall]] = tuple
 
@@ -327,6 +332,20 @@ class _Job:
                 return built
         return None
 
+    def _run(self, compile: Compile) -> Any:
+        query = self.builder.query
+        if not self.builder.may_cut:
+            return compile(self.graph, self.arguments)
+        if query.arguments.get("regions"):
+            return choice.by_regions_or_whole(query, self.facts, compile, self.graph, self.arguments)
+        started = time.perf_counter()
+        call = compile(self.graph, self.arguments)
+        if (seconds := time.perf_counter() - started) > choice.LONG_SECONDS:
+            # Inductor has changed the graph by now, perhaps beyond reading.
+            with contextlib.suppress(Exception):
+                choice.suggest(query, self.facts, self.graph, self.arguments, seconds)
+        return call
+
     def _compile_and_capture(self, compile: Compile, attempt: recipes.RecipeRun | None = None) -> BuiltGraph:
         builder = self.builder
         shelf = kernels.KernelCache(self.cache, builder.faults, attempt)
@@ -334,11 +353,14 @@ class _Job:
         # Inductor keeps a copy of its table, which would lack a decomposition that the key already holds.
         decomposition.fast_random_decomps.cache_clear()
         started = time.perf_counter()
-        # torch cannot serialise a frozen graph, which has no backward either.
-        is_serialised = bool(self.facts and self.cache) and not freezing.is_on(builder.query.options)
+        is_stored = bool(self.facts and self.cache)
+        # torch cannot serialise a frozen graph.
+        is_serialised = is_stored and not freezing.is_on(builder.query.options)
         with (
             dynamo.without_graph_caches(serialisable=is_serialised),
-            torch._functorch.config.patch(_STORABLE if is_serialised else {}),
+            torch._functorch.config.patch(
+                {**(_STORABLE if is_stored else {}), **(_SERIALISABLE if is_serialised else {})}
+            ),
             torch._inductor.config.patch(kernels.build_settings(attempt.recipe.label if attempt else "")),
             attempt.applied() if attempt else contextlib.nullcontext(),
             assumptions.watching(probes=attempt is None and toolchain.has_compiler()) as assumed,
@@ -347,14 +369,14 @@ class _Job:
             capture.watching_assembly() as assembly,
             builder.untraced.watching(self.facts.walked if self.facts else set(), self._has_subclasses()),
         ):
-            call = compile(self.graph, self.arguments)
+            call = self._run(compile)
         # An autotuner passes over the choices that it cannot build, and a template is fit only for its own count.
         if attempt and (attempt.needed_compiler or (attempt.recipe.threads and assumed.thread_count)):
             attempt.refuse_compiler()
         is_hit = attempt or (builder.request.is_confirming and self.on_cpu and not shelf.built)
         built = self._built(call, Outcome.GRAPH_HIT if is_hit else Outcome.COMPILE)
         built.ran = builder.untraced.observed
-        if assembly.metadata is not None and not isinstance(call, Split):
+        if assembly.metadata is not None and not isinstance(call, Split | Joined):
             built.may_change_lifted = any(index < len(self.lifted) for index in assembly.mutated_inputs())
         builder.kernels_built += len(shelf.built)
         if assumed.failed_probe:
@@ -380,7 +402,7 @@ class _Job:
         assert cache is not None and self.facts is not None
         if assembly.metadata is None:
             raise NotReplayable("its graph did not pass through AOTAutograd")
-        split = built.call if isinstance(built.call, Split) else None
+        split = built.call if isinstance(built.call, Split | Joined) else None
         mutated = (split or assembly).mutated_inputs()
         if not (split or len(assembly.metadata.input_info) == len(self.inputs)) or not self._apart(mutated):
             raise NotReplayable("it changes an input that shares memory with another input")
@@ -402,6 +424,7 @@ class _Job:
             needs = kernels.for_this_cpu(needs)
         features = {
             "freezing": any(isinstance(piece, LeanProgram) and piece.fold for piece in pieces_of(captured)),
+            "regions": isinstance(split, Joined),
             "cpp-wrapper": any(cpu.is_whole_graph(shelf.blobs[each]) for each in binaries),
         }
         built.record = Graph(
@@ -414,7 +437,7 @@ class _Job:
             tuned_for=self._tuned_for(),
             recorder=records.RECORDER,
             requires=[name for name, is_used in features.items() if is_used],
-            frozen=self._frozen_weights(assembly),
+            frozen={} if split else self._frozen_weights(assembly),
         )
         if self.key and shape_guards is not None:
             self.records.append((self.key, built.record))
@@ -426,6 +449,11 @@ class _Job:
         lifted, frozen = list(self.lifted.values()), assembly.frozen_inputs()
         if any(self.weights[index : index + 1] != [weights.digest(lifted[index])] for index in frozen):
             raise NotReplayable("a frozen weight changed while the frame was compiled")
+        assert self.facts is not None
+        if frozen and any(name.startswith("as_strided") for name in self.facts.called):
+            parts = subclasses.unwrapped([lifted[index] for index in frozen])
+            if any(it.untyped_storage().nbytes() > extent(it) * it.element_size() for it in parts):
+                raise NotReplayable("as_strided may read what lies beside a frozen weight")
         return {index: self.weights[index] for index in frozen}
 
     def _shape_guards(self, before: int) -> str | None:
@@ -454,7 +482,6 @@ _STORABLE: Mapping[str, bool] = {
     "force_non_lazy_backward_lowering": True,
     # A backward that is compiled early cannot know whether retain_graph will want its buffers back.
     "donated_buffer": False,
-    # These keep the graph in the form that torch's own loader reads, in case the lean one does not cover it.
-    "bundled_autograd_cache": True,
-    "bypass_autograd_cache_key": True,
 }
+# These keep the graph in the form that torch's own loader reads, in case the lean one does not cover it.
+_SERIALISABLE: Mapping[str, bool] = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True}

@@ -38,7 +38,7 @@ from preheat.errors import NotLean, NotReplayable
 from preheat.notices import logger
 from preheat.record.gpu import layers
 from preheat.record.graph import subclasses, wrapper
-from preheat.record.graph.freezing import Freezing, refuse_large
+from preheat.record.graph.freezing import Freezing, refuse_unless_storable
 from preheat.record.graph.wrapper import Shelves
 from preheat.replay.identity.fingerprint import cells
 
@@ -226,7 +226,8 @@ def _frozen(function: Any, assembly: AotPieces, shelves: Shelves) -> tuple[Wrapp
 
     def to_store(constants: dict[str, Any]) -> dict[str, Any]:
         derived.update((name, it) for name, it in constants.items() if freezing.is_derived(it))
-        refuse_large(rest := {name: it for name, it in constants.items() if name not in derived})
+        rest = {name: it for name, it in constants.items() if name not in derived}
+        refuse_unless_storable(rest, shelves.lifted)
         return rest
 
     if isinstance(graph := _bare(freezing.graph), CompiledFxGraph):

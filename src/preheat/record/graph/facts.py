@@ -204,9 +204,9 @@ class GraphFacts:
         return self.fingerprints.of(value) if is_torch_own and not callable(value) else self._callable(value)
 
 
-def code_in_settings(query: Query) -> list[types.CodeType]:
+def code_in_settings(query: Query, options: Mapping[str, str] | None = None) -> list[types.CodeType]:
     """Returns the program's code that the options and the ambient state cover: passes, patches, lowerings."""
-    settings = " ".join([*query.options.values(), *query.ambient.values()])
+    settings = " ".join([*(options or query.options).values(), *query.ambient.values()])
     return [code for key, walked in query.fingerprints.walked.items() if key in settings for code in walked]
 
 

@@ -25,6 +25,7 @@ from preheat.entry.program import Fold, Part
 from preheat.errors import NotReplayable
 from preheat.record.graph.constants import stored_constant
 from preheat.record.guards.paths import as_source
+from preheat.replay import subclasses
 from preheat.replay.identity import opaque, weights
 from preheat.replay.identity.fingerprint import cells
 from preheat.replay.program import folding
@@ -44,7 +45,9 @@ class _Step(NamedTuple):
 
 
 def _is_real(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta
+    """Returns True for a tensor that holds its values itself, as a fake or a wrapper does not."""
+    is_tensor = issubclass(type(value), torch.Tensor)
+    return is_tensor and not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python) and not value.is_meta
 
 
 class _Tape(TorchFunctionMode):  # type: ignore[misc]
@@ -186,7 +189,7 @@ class Freezing:
         steps = tape.leading_to(list(results.values()))
         read = {name for step in steps for name in step.reads}
         literals = {name: tape.literals[name] for name in sorted(read & tape.literals.keys())}
-        refuse_large(literals)
+        refuse_unless_storable(literals, lifted)
         used = [index for index in self.frozen if f"w{index}" in read or f"w{index}" in results.values()]
         source = _fold_source([f"w{index}" for index in used], steps, results)
         code, sources = marshal.dumps(compile(source, "<preheat fold>", "exec")), [parts[index] for index in used]
@@ -200,8 +203,13 @@ class Freezing:
         return Fold(code, sources, stored, operators, [parts[index] for index in self.kept])
 
 
-def refuse_large(constants: Mapping[str, Any]) -> None:
-    if (size := sum(it.nbytes for it in constants.values() if _is_real(it))) > MOST_STORED_BYTES:
+def refuse_unless_storable(constants: Mapping[str, Any], lifted: Sequence[torch.Tensor]) -> None:
+    """Raises unless copies of these constants may go into an entry."""
+    dense = [it for it in constants.values() if _is_real(it) and it.layout is torch.strided]
+    storages = {it.untyped_storage()._cdata for it in subclasses.unwrapped(lifted)}
+    if any(it.untyped_storage()._cdata in storages for it in dense):
+        raise NotReplayable("freezing made a view of a weight in a way that cannot be repeated")
+    if (size := sum(it.nbytes for it in dense)) > MOST_STORED_BYTES:
         raise NotReplayable(f"freezing made {size // 2**20} MiB of constants in a way that cannot be repeated")
 
 

@@ -27,7 +27,7 @@ from preheat.entry.records import (
 )
 from preheat.errors import NotReplayable
 from preheat.record.graph.builder import BuiltGraph
-from preheat.record.guards.paths import as_source, call_source, importable_source
+from preheat.record.guards.paths import as_source, call_source, importable_source, numbers_in
 from preheat.record.guards.translator import Translator
 from preheat.record.trace.hooks import Attempt
 from preheat.replay.bytecode import original_of
@@ -39,9 +39,8 @@ def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> s
     if value is scope:
         return "G"
     if type(value) is int and value in guards.addresses:
-        guards.identity(path := guards.addresses[value])
         guards.requires.add("addresses")
-        return f"id(V[{path}])"
+        return f"id(V[{guards.owner_of(value)}])"
     home = value.get("__name__", "") if type(value) is dict else ""
     if home in sys.modules and vars(sys.modules[home]) is value:
         source = f"module({module_name(home)!r})"
@@ -81,12 +80,6 @@ def _survives_marshal(value: Any) -> bool:
         return False
 
 
-def _holds_address(value: Any, guards: Translator) -> bool:
-    if type(value) is tuple:
-        return any(_holds_address(item, guards) for item in value)
-    return type(value) is int and value in guards.addresses
-
-
 def _resume_constants(code: types.CodeType) -> dict[int, types.CodeType]:
     constants = enumerate(code.co_consts)
     return {index: it for index, it in constants if isinstance(it, types.CodeType) and dynamo.is_resume_code(it)}
@@ -102,7 +95,7 @@ def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str,
     live = {
         index: _constant_source(each, scope, guards)
         for index, each in enumerate(code.co_consts)
-        if not _survives_marshal(each) or _holds_address(each, guards)
+        if not _survives_marshal(each) or any(number in guards.addresses for number in numbers_in(each))
     }
     constants = tuple(None if index in live else each for index, each in enumerate(code.co_consts))
     return Code(marshal.dumps(code.replace(co_consts=constants)), original.co_firstlineno, live)

@@ -9,7 +9,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from preheat.replay.identity.fingerprint import literal, module_name, name_of
 from preheat.replay.identity.origins import home_of, is_fixed, is_standard
 from preheat.replay.identity.outline import attributes
 
+BY_ADDRESS = "it depends on the value of an id() or a hash(), which differs in each process"
 _BASE = "__base__"
 _ROOTS = ("L", "G", _BASE, "__import__", "___get_torch_function_mode_stack_at")
 _SOURCE_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.layout, torch.memory_format)
@@ -44,6 +45,17 @@ def as_source(value: Any) -> str:
         items = "".join(f"{as_source(item)}, " for item in value)
         return f"({items})" if type(value) is tuple else f"[{items}]"
     raise NotReplayable(f"a constant of type {name_of(type(value))} cannot be stored")
+
+
+def numbers_in(constant: Any) -> Iterator[int]:
+    """Yields the whole numbers in a constant, at any depth."""
+    if type(constant) is int:
+        yield constant
+    elif isinstance(constant, slice | range):
+        yield from numbers_in((constant.start, constant.stop, constant.step))
+    elif isinstance(constant, tuple | list | set | frozenset | dict):
+        parts = constant.items() if isinstance(constant, dict) else constant
+        yield from (number for part in parts for number in numbers_in(part))
 
 
 def is_process_group(value: Any) -> bool:
@@ -163,9 +175,9 @@ class PathTable:
             for number, path in enumerate(self.paths)
         ]
 
-    def with_addresses(self, addresses: Iterable[int]) -> dict[int, int]:
-        """Returns a path for each of these ids that is of an object in the table."""
-        return {each: self._by_address[each] for each in addresses if each in self._by_address}
+    def at_address(self, address: Any) -> int | None:
+        """Returns a path to the object with this id, if one is in the table."""
+        return self._by_address.get(address) if type(address) is int else None
 
     def locate(self, value: Any) -> int:
         """A path to a live object: the way that the guards reach it, or else its importable name."""

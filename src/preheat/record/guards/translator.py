@@ -9,7 +9,7 @@ import os
 import re
 import types
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,15 @@ from preheat.compat import dtensor, dynamo, dynamo_if_loaded
 from preheat.entry.guards import Check, Fact, Guards, Hold, Import, Pin, Probe, TensorCheck
 from preheat.errors import NotReplayable
 from preheat.record.guards.checker import compile_checks
-from preheat.record.guards.paths import PathTable, as_source, escaped, is_behind_getattr, is_process_group
+from preheat.record.guards.paths import (
+    BY_ADDRESS,
+    PathTable,
+    as_source,
+    escaped,
+    is_behind_getattr,
+    is_process_group,
+    numbers_in,
+)
 from preheat.replay.guards import bind, helpers
 from preheat.replay.guards.paths import expression, imported_by
 from preheat.replay.identity.fingerprint import Fingerprinter, literal
@@ -63,8 +71,8 @@ class Translator:
         self.outliner = Outliner(fingerprints)
         # The path that repeats each call of a constant function, by the id of its result in the trace.
         self.constant_results: dict[int, int] = {}
-        # The path of each object whose id() the rewritten code may hold, by that id.
-        self.addresses: dict[int, int] = {}
+        # The results of id() and hash() in the trace.
+        self.addresses: Collection[int] = ()
         self.import_statements: list[Import] = []
         # What a reader must know to use the entry.
         self.requires: set[str] = set()
@@ -170,6 +178,13 @@ class Translator:
 
     def type(self, path: int) -> None:
         self.identity(self.table.add("type({0})", path))
+
+    def owner_of(self, address: Any) -> int:
+        """Returns the path of the object whose id() this is, and requires that it stays the same object."""
+        if (path := self.table.at_address(address)) is None:
+            raise NotReplayable(BY_ADDRESS)
+        self.identity(path)
+        return path
 
     def process_group(self, path: int) -> None:
         """The rank is left out, so that ranks share the entry. Code that asks for it gets a check of its own."""
@@ -371,7 +386,9 @@ class Translator:
         base = next(each for each in (dict, set, frozenset, type(container)) if isinstance(container, each))
         inherited = base in (dict, set, frozenset) and type(container) is not base
         template = f"{base.__name__}.__contains__({{0}}, KEY)" if inherited else "KEY in {0}"
-        if _is_plain(key):
+        if any(each in self.addresses for each in numbers_in(key)):
+            self.answer(template.replace("KEY", "id({1})"), path, self.owner_of(key))
+        elif _is_plain(key):
             self.answer(template.replace("KEY", escaped(as_source(key))), path)
         else:
             self.answer(template.replace("KEY", "{1}"), path, self.table.locate(key))

@@ -113,6 +113,7 @@ _SPELLINGS = [
         (r"^storages\(.*", r"which inputs share memory"),
         (r"^is_aligned\((.+)\)", r"whether \1 starts at a multiple of 16 bytes"),
         (r"^hasattr\((.+), '_dynamo_static_input_type'\)", r"whether \1 has mark_static_address"),
+        (r"^getattr\((.+), '_dynamo_static_input_type', None\)", r"the mark_static_address of \1"),
         (r"^optimizer_layout\((.+)\)", r"the layout of the gradients and state of \1"),
         (r"^tree_roles\((.+)\)", r"the pytree registration of \1"),
         (r"^hash\('preheat'\)", r"the order of sets of strings (PYTHONHASHSEED)"),

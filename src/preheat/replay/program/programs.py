@@ -14,9 +14,9 @@ import torch
 from preheat.compat import evaluator
 from preheat.entry import records
 from preheat.entry.digest import ContentDigest
-from preheat.entry.program import LeanProgram, Program, TorchProgram
+from preheat.entry.program import JoinedProgram, LeanProgram, Program, TorchProgram
 from preheat.replay.devices.base import Boxed, Origin
-from preheat.replay.program import lean, torch_loader
+from preheat.replay.program import joining, lean, torch_loader
 from preheat.replay.report_hooks import ReportHooks
 from preheat.store.cache import Cache
 
@@ -43,6 +43,8 @@ def _boxed(program: Program, digest: ContentDigest, cache: Cache, lifted: Sequen
         return lean.load(program, Origin(cache, digest), lifted)
     if isinstance(program, TorchProgram):
         return torch_loader.load(program, digest, cache)
+    if isinstance(program, JoinedProgram):
+        return joining.joined(program.code, [_boxed(piece, digest, cache) for piece in program.pieces])
     pieces = [(_boxed(piece.program, digest, cache), piece.inputs) for piece in program.pieces]
 
     def run(inputs: list[Any]) -> Sequence[Any]:

@@ -16,6 +16,7 @@ from preheat.replay.lookup import Explanation
 from preheat.runtime.serve.answers import EAGER_ONCE, Answer, Hit, Miss, Ready
 from preheat.runtime.serve.arrival import Arrival
 from preheat.runtime.serve.policies import Compile, Policy
+from preheat.store.base import Pick
 from preheat.store.cache import Cache, CacheView, Listing
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 class StaticEntries(CacheView):
     """Hides the entries that have dynamic sizes."""
 
-    def find(self, kind: type[R], lookup: str) -> Listing[R]:
-        found = self.inner.find(kind, lookup)
+    def find(self, kind: type[R], lookup: str, pick: Pick | None = None) -> Listing[R]:
+        found = self.inner.find(kind, lookup, pick)
         found.records = {
             key: it for key, it in found.records.items() if not (isinstance(it, Entry) and it.dynamic_dims)
         }

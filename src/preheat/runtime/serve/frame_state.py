@@ -16,6 +16,7 @@ from preheat.runtime.serve import static_first
 from preheat.runtime.serve.answers import Eager
 from preheat.runtime.serve.eager.repeats import Repeat
 from preheat.runtime.serve.static_first import DynamicVariant
+from preheat.store.base import Pick
 from preheat.store.cache import Cache
 
 # Like Dynamo's own overall limit: a frame whose guards keep failing must not collect variants for ever.
@@ -61,7 +62,7 @@ class FrameState:
     def is_full(self) -> bool:
         return self.loaded_variants >= _MAX_VARIANTS
 
-    def candidates(self, cache: Cache, key: str, max_age: float) -> tuple[Candidates, bool]:
+    def candidates(self, cache: Cache, key: str, max_age: float, pick: Pick | None = None) -> tuple[Candidates, bool]:
         """Returns the entries under a key for one lookup to use, and whether it should ask the remote store too.
 
         With a ``max_age``, a recent listing is used again, and a followed key's entries are only those at hand.
@@ -70,8 +71,8 @@ class FrameState:
         is_known = known is not None and known.candidates.cache is cache
         candidates = Candidates(cache, key, known.candidates.all if known and is_known else ())
         is_recent = known is not None and is_known and known.time > max(now - max_age, self.changed_at)
-        if not is_recent:
-            candidates.refresh()
+        if not is_recent or (known and known.candidates.is_partial):
+            candidates.refresh(pick)
         if known and not is_known:
             self._followed.pop(key, None)
         if is_followed := bool(max_age) and key in self._followed:

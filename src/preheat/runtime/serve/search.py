@@ -9,7 +9,7 @@ from preheat import process
 from preheat.entry.records import Action
 from preheat.errors import StoreError
 from preheat.replay import collector, lookup, variant, verdict
-from preheat.replay.lookup import Candidate, Candidates
+from preheat.replay.lookup import Candidate, Candidates, Shortlist
 from preheat.runtime.observe import outermost
 from preheat.runtime.serve import faults
 from preheat.runtime.serve.answers import Answer, Found, Hit, Miss, Ready, Skip
@@ -93,11 +93,30 @@ class _Search:
             if max_listing_age and outermost.is_changing_over():
                 # The frames past a graph break are new to a process that has been serving for a while.
                 arrival.state.leave_to_follower(arrival.identity.key)
-            self._candidates, may_fetch = arrival.state.candidates(arrival.cache, arrival.identity.key, max_listing_age)
-        if answer := self._first_fit() or self._readmitted():
+            for pick in self._picks():
+                self._candidates, is_fresh = arrival.state.candidates(
+                    arrival.cache, arrival.identity.key, max_listing_age, pick
+                )
+                may_fetch |= is_fresh
+                if answer := self._first_fit():
+                    return answer
+        elif answer := self._first_fit():
+            return answer
+        if answer := self._readmitted():
             return answer
         # The remote store is asked only after a local miss, and no more often than the local one.
-        return self._first_fit() if may_fetch and self._candidates and self._candidates.fetch() else None
+        for pick in self._picks() if may_fetch else ():
+            if self._candidates and self._candidates.fetch(pick) and (answer := self._first_fit()):
+                return answer
+        return None
+
+    def _picks(self) -> Iterator[Shortlist | None]:
+        """Yields ever wider choices among the entries, for as long as the one before has left any out."""
+        for sizes in (True, False):
+            yield (pick := Shortlist(self._query, sizes))
+            if not pick.has_left_any:
+                return
+        yield None
 
     def among_new(self) -> Answer | None:
         if self._candidates is None:
