@@ -73,6 +73,8 @@ class Counters(State):
     def __init__(self) -> None:
         # Raised without the lock, which would slow every call. No other thread runs within such a statement.
         self.compiled_calls = self.eager_calls = 0
+        # Entries that a worker has made or loaded for this process. Loading one here counts as nothing more.
+        self.counted_entries: set[str] = set()
         self._lock = threading.Lock()
         self._outcomes: collections.Counter[str] = collections.Counter()
         self._misses: collections.Counter[str] = collections.Counter()

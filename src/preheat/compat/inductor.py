@@ -31,6 +31,12 @@ def freezes_weights() -> bool:
     return bool(_imported("torch._dynamo.utils").is_parameter_freezing())
 
 
+def tunes_products() -> bool:
+    """Returns whether Inductor's settings have it choose or pack the kernels of matrix products."""
+    config = _imported("torch._inductor.config")
+    return bool(config.freezing or config.max_autotune or config.max_autotune_gemm)
+
+
 def kernel_cache_class() -> Any:
     return _imported("torch._inductor.codecache").CppPythonBindingsCodeCache
 

@@ -116,6 +116,17 @@ SET_ITEMS = _at(
 CAN_REUSE_REGION = _at("torch._dynamo.variables.invoke_subgraph:has_reuse_entries", since="2.12")
 IS_STANDARD_MODULE = _at("torch._dynamo.symbolic_convert:is_stdlib")
 
+# For one trace, on Python 3.11: these run only torch's and Python's own code, and are faster with no trace function.
+UNWATCHED = {
+    place: _at(place)
+    for place in (
+        "torch._subclasses.fake_tensor:FakeTensorMode._output_from_cache_entry",
+        "torch._subclasses.fake_tensor:FakeTensorMode._cache_key",
+        *(f"torch.fx.experimental.sym_node:SymNode._{name}" for name in ("add", "mul", "eq", "ne", "ge", "gt", "lt")),
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.get_line_of_code_header",
+    )
+}
+
 # For one trace: Dynamo would lose what is assigned to an attribute after a higher-order operator.
 ATTRIBUTE_WRITES = _at("torch._dynamo.variables.dicts:SideEffectsProxyDict.side_effects", is_added=True, since="2.13")
 

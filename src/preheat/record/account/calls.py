@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from preheat.compat import dtensor
+from preheat.compat import dtensor, patches
 from preheat.errors import NotReplayable
 from preheat.replay.identity.origins import is_fixed, is_standard
 
@@ -43,6 +43,10 @@ _TORCH_USES = frozenset(
 )
 # Whatever these call has no part in the result: import hooks, modules' top levels, log handlers, finalizers.
 _BYSTANDERS = frozenset({"importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "linecache"})
+# Bystanders that are called at every step of a trace, and that reach other code only through further bystanders.
+_CALLING_NO_OTHERS = frozenset(
+    {"Logger.debug", "Logger.info", "Logger.isEnabledFor", "ModuleSpec.parent", "getline", "getlines", "lazycache"}
+)
 # These ask for the rank only to name logs and files.
 _LABEL_WITH_THE_RANK = ("torch._logging", "torch._dynamo.utils", "torch._inductor.debug", "preheat.")
 
@@ -63,6 +67,30 @@ def function_of(frame: FrameType) -> types.FunctionType | None:
     """Returns the function that a finished frame ran. Python shows it to the garbage collector alone."""
     held = gc.get_referents(frame)
     return next((it for it in held if type(it) is types.FunctionType and it.__code__ is frame.f_code), None)
+
+
+@contextlib.contextmanager
+def sparing_pure_functions() -> Iterator[None]:
+    """Turns the trace function off within ``patches.UNWATCHED``, since any such function slows Python severalfold.
+
+    Later versions of Python would pay more than they gain, as they rewrite their bytecode at each such change.
+    """
+
+    def unwatched(function: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            prior = sys.gettrace()
+            sys.settrace(None)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                sys.settrace(prior)
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        for patch in patches.UNWATCHED.values() if sys.version_info < (3, 12) else ():
+            stack.enter_context(patch.replaced(unwatched(getattr(patch.owner, patch.name))))
+        yield
 
 
 def _arguments(frame: FrameType) -> list[Any]:
@@ -195,6 +223,8 @@ class CallWatcher:
         handler: Callable[[FrameType], Any] | None = self._program_call
         if package in _BYSTANDERS and is_standard(package):
             handler = self._standard_question if code.co_name == "__repr__" else self._ignore
+            if code.co_qualname in _CALLING_NO_OTHERS:
+                handler = None
         elif code.co_name == "<module>":
             # An expression that Dynamo evaluates to follow a source, or a generated module of Inductor's.
             handler = None

@@ -29,7 +29,7 @@ from preheat.compat.evaluator import Frame
 from preheat.errors import NotReplayable
 from preheat.record.account import changes, containers, static_inputs
 from preheat.record.account.addresses import Addresses
-from preheat.record.account.calls import CallWatcher, OnReturn
+from preheat.record.account.calls import CallWatcher, OnReturn, sparing_pure_functions
 from preheat.record.account.containers import ContainerUses
 from preheat.record.containment import Containment
 from preheat.replay.identity.fingerprint import literal
@@ -343,6 +343,7 @@ def watching(frame: Frame, containment: Containment, on_attempt: Callable[[Sight
         return containers.watched_items(on_read)
 
     with (
+        sparing_pure_functions(),
         patches.CREATE_TRACER.replaced(creating),
         patches.RUN_TRACER.replaced(running),
         patches.CALL_BACK_END.replaced(calling_back_end),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from preheat.process import SharedState
 _probe_all = cpu_vec_isa.valid_vec_isa_list.__wrapped__
 # Inductor's names that are not those of /proc/cpuinfo.
 _FLAGS = {"avx512": "avx512f"}
+_GCC_WITH_EVERY_SET = 11
 
 
 def _is_x86() -> bool:
@@ -48,6 +50,27 @@ class _Probing(SharedState):
         self.lock = threading.Lock()
 
 
+def _without_atens_headers() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which a recent gcc is probed for a set's flags alone, with a program that includes nothing.
+
+    The usual program spends seconds on ATen's vector headers, which only an old compiler may fail to build.
+    """
+    check = cpu_vec_isa.VecISA.check_build
+
+    def checking(isa: Any, code: str) -> bool:
+        is_short = code == cpu_vec_isa.VecISA._avx_code and _gcc_version() >= _GCC_WITH_EVERY_SET
+        return bool(check(isa, 'extern "C" void probe() {}' if is_short else code))
+
+    return patches.BUILD_PROBE.replaced(checking)
+
+
+def _gcc_version() -> int:
+    """Returns the major version of the compiler, or 0 if it is no gcc."""
+    about = cpp_builder.get_compiler_version_info(cpp_builder.get_cpp_compiler())
+    found = re.search(r"gcc[ _]version[ _](\d+)", about)
+    return int(found[1]) if found else 0
+
+
 class TriedOnDemand(Sequence[Any]):
     """The instruction sets that work, best first. Each is probed only when it is asked for."""
 
@@ -56,7 +79,7 @@ class TriedOnDemand(Sequence[Any]):
         self._working: list[Any] = []
 
     def _first(self, count: float) -> list[Any]:
-        with _Probing.get().lock:
+        with _Probing.get().lock, _without_atens_headers() if self._untried else contextlib.nullcontext():
             while self._untried and len(self._working) < count:
                 self._working += filter(None, self._untried[:1])
                 del self._untried[0]

@@ -1,13 +1,15 @@
 """Writes an entry's per-call checks as one Python function.
 
-torch's C++ guard tree cannot be built without importing Dynamo. Straight-line Python that fetches each path once
-comes close to it. The function's globals are the helpers, ``G``, ``B``, one ``k<n>`` per pin, and two tensor checks.
+torch's C++ guard tree cannot be built without importing Dynamo. This is straight-line Python that fetches each path
+once, and leaves the checks that every layer repeats to loops in C. The function's globals are the helpers, ``G``, ``B``, one ``k<n>`` per pin, and two tensor checks.
 """
 
 from __future__ import annotations
 
 import collections
 import marshal
+import re
+from collections.abc import Iterable
 
 from preheat.entry.guards import Check, Guards, Hold
 
@@ -18,6 +20,7 @@ _PIN_TESTS = {
     Hold.VERSION: "dict_version({0}) == {k}",
     Hold.CONTEXT: "{k}({0})",
 }
+_ITEM = re.compile(r"\{0\}\['(\w+)'\]")
 
 
 class _Writer:
@@ -27,8 +30,16 @@ class _Writer:
         self.names: dict[int, str] = {}
         self.written: set[Check] = set()
         self.uses = collections.Counter(parent for path in guards.paths for parent in path.parents)
-        self.uses.update(tensor.path for tensor in guards.tensors for _ in range(2))
+        self.uses.update(
+            tensor.path for tensor in guards.tensors for _ in range(1 + bool(tensor.is_argument or tensor.marks))
+        )
         self.type_checks: dict[int, Check] = {}
+        # For each path: how many layers it leads through, and whether it starts outside the frame's own variables.
+        self.distances: list[tuple[int, bool]] = []
+        for path in guards.paths:
+            start = (0, not path.template.startswith("L["))
+            layers, is_outside = max((self.distances[parent] for parent in path.parents), default=start)
+            self.distances.append((layers + ("_modules" in path.template), is_outside))
         for check in (*guards.checks, *guards.shapes):
             self.uses.update(
                 path for n, path in enumerate(check.paths) for _ in range(self.test(check).count(f"{{{n}}}"))
@@ -57,29 +68,54 @@ class _Writer:
         return self.names[index]
 
     def check(self, check: Check) -> None:
-        if check not in self.written:
-            self.written.add(check)
+        if check in self.written:
+            return
+        self.written.add(check)
+        if check.test == "{0} == False" and self.guards.paths[check.paths[0]].template.endswith(" in {0}"):
+            self.lines.append(f"if {self.value(check.paths[0])}: return False")
+        else:
             self.require(self.test(check).format(*map(self.value, check.paths)))
 
     def require(self, test: str) -> None:
         self.lines.append(f"if not ({test}): return False")
 
+    def listed(self, paths: Iterable[int]) -> str:
+        return f"({''.join([f'{self.value(path)}, ' for path in paths])})"
+
+    def empty_tables(self) -> dict[int, dict[str, Check]]:
+        """Returns the checks that an item of a dict is empty, by the dict's path and the key. Most are on hooks."""
+        paths, found = self.guards.paths, collections.defaultdict[int, dict[str, Check]](dict)
+        for check in self.guards.checks:
+            if check.test == "{0} == 0" and (length := paths[check.paths[0]]).template == "len({0})":
+                item = paths[length.parents[0]]
+                if key := _ITEM.fullmatch(item.template):
+                    found[item.parents[0]][key[1]] = check
+        return {owner: checks for owner, checks in found.items() if len(checks) > 1}
+
     def write(self) -> str:
-        tensors = self.guards.tensors
+        guards, tensors = self.guards, self.guards.tensors
         arguments = [tensor for tensor in tensors if tensor.is_argument]
-        # Arguments and their sizes come first: they are what tells one variant of a frame from another.
-        if 0 < len(arguments) < len(tensors):
-            self.require(f"arguments_fit({', '.join([self.value(tensor.path) for tensor in arguments])})")
-            for check in self.guards.shapes:
-                self.check(check)
-        if tensors:
-            self.require(f"tensors_fit({', '.join([self.value(tensor.path) for tensor in tensors])})")
-        for check in (*self.guards.shapes, *self.guards.checks):
+        has_state = len(arguments) < len(tensors)
+        # What is nearest to the arguments comes first: it is what tells one variant of a frame from another.
+        if arguments:
+            self.require(f"arguments_fit{self.listed(tensor.path for tensor in arguments)}")
+        for check in guards.shapes:
             self.check(check)
-        for tensor in tensors:
-            name = self.value(tensor.path)
-            self.require(f"unmarked({name}.__dict__) or marks_within({name}, {tensor.marks!r})")
-        body = "\n        ".join(self.lines or ["pass"])
+        alike = collections.defaultdict(list)
+        for owner, checks in self.empty_tables().items():
+            alike[tuple(sorted(checks))].append(owner)
+            self.written.update(checks.values())
+        for check in sorted(guards.checks, key=lambda check: max(map(self.distances.__getitem__, check.paths))):
+            self.check(check)
+        for keys, owners in alike.items():
+            self.require(f"all_empty({keys!r}, {self.listed(owners)})")
+        self.lines.append(f"tensors = {self.listed(tensor.path for tensor in tensors)}")
+        if has_state:
+            self.require("tensors_fit(*tensors)")
+        marked = [f"marks_within({self.value(each.path)}, {each.marks!r})" for each in tensors if each.marks]
+        unmarked = self.listed(each.path for each in tensors if not each.marks) if marked else "tensors"
+        self.require(" and ".join([f"all_unmarked({unmarked})", *marked]))
+        body = "\n        ".join(self.lines)
         return (
             f"def check(L):\n    try:\n        {body}\n    except Exception:\n        return False\n    return True\n"
         )

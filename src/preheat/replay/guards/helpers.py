@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import importlib
+import itertools
 import math
 import operator
 import sys
@@ -32,17 +33,20 @@ MARKS = frozenset(
     )
 ) - {version.DYNAMIC_SIZES_MARK}
 _ABSENT = object()
+_own_attributes = operator.attrgetter("__dict__")
 
 
 def same(live: Any, bound: Any) -> bool:
     """Equal in type and value at every depth, so that 1 is not True, 0.0 is not -0.0, and NaN is NaN."""
+    if live is bound:
+        return True
     kind = type(bound)
     if type(live) is not kind:
         return False
     if kind is float or kind is complex:
         return repr(live) == repr(bound)
     if kind is tuple or kind is list:
-        return len(live) == len(bound) and all(a is b or same(a, b) for a, b in zip(live, bound, strict=True))
+        return len(live) == len(bound) and (all(map(operator.is_, live, bound)) or all(map(same, live, bound)))
     return bool(live == bound)
 
 
@@ -76,6 +80,14 @@ def marks_of(tensor: torch.Tensor) -> dict[str, list[str]]:
 
 def marks_within(tensor: torch.Tensor, allowed: Mapping[str, Sequence[str]]) -> bool:
     return all(name in allowed and set(held) <= set(allowed[name]) for name, held in marks_of(tensor).items())
+
+
+def _all_empty(keys: Sequence[str], owners: Sequence[Mapping[str, Any]]) -> bool:
+    return not any(map(len, itertools.chain.from_iterable(map(operator.itemgetter(*keys), owners))))
+
+
+def _all_unmarked(tensors: Sequence[torch.Tensor]) -> bool:
+    return MARKS.isdisjoint(itertools.chain.from_iterable(map(_own_attributes, tensors)))
 
 
 def apart(mutated: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
@@ -208,6 +220,8 @@ NAMESPACE: dict[str, Any] = {
     "dict_item": dict_item,
     "dict_version": evaluator.guards.dict_version,
     "marks_within": marks_within,
+    "all_empty": _all_empty,
+    "all_unmarked": _all_unmarked,
     "unmarked": MARKS.isdisjoint,
     "inlines_saved_tensor_hooks": inlines_saved_tensor_hooks,
     # These two are in entries of the first recorder only.

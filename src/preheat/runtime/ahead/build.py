@@ -7,24 +7,29 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from preheat import wording
-from preheat.host import command_log, jobs, ranks
+from preheat.host import command_log, jobs, ranks, stores
 from preheat.profile import live, planner
 from preheat.profile.missed import MissedCall, lookup_in
+from preheat.profile.planner import Variant
+from preheat.runtime.ahead import products, side_by_side, trials
 from preheat.runtime.ahead.rehearsal import ExampleCall
 from preheat.runtime.ahead.results import BuildReport, Prepared
+from preheat.runtime.ahead.static_only import Staged, StaticEntries
 from preheat.runtime.ahead.undo import undone
 from preheat.runtime.ahead.warm_up import WarmUp, sources
 from preheat.runtime.observe.rehearsers import Rehearsers
 
 # Loaded variants count towards Dynamo's limit, and a fleet may have needed more than it allows by default.
 _MOST_VARIANTS = 32
+# The share of an eager call's time in matrix products. Compiling the rest raises it.
+_FEW_PRODUCTS = 0.5
 
 
 def _lines(title: str, total: int) -> Callable[[Prepared], None]:
@@ -80,6 +85,33 @@ class BuildAhead(WarmUp):
         live.stored(whole=True)
         super()._prepare(call)
         self._report(call, prepared=self.prepared[prepared:], unprofiled=self.unprofiled[unprofiled:])
+
+    def _built_ahead(
+        self, call: ExampleCall, general: Sequence[Variant], static: Sequence[Variant]
+    ) -> dict[int, Sequence[Staged]]:
+        cache = stores.current()
+        if len(general) + len(static) < 2 or cache is None or not side_by_side.is_possible(cache):
+            return {}
+
+        def is_wanted(variant: Variant) -> bool:
+            signature = variant.typical
+            if not variant.static:
+                return call.lacks_entry(signature, cache)
+            if trials.timed_before(call, signature, cache) or not call.lacks_entry(signature, StaticEntries(cache)):
+                return False
+            # Until the general variant is there to be measured, only one that is far from the limit is begun.
+            if general:
+                return products.share(lambda: call.eagerly(signature)) < _FEW_PRODUCTS
+            return not trials.why_hopeless(call, signature)
+
+        wanted = []
+        for variant in (*general, *static):
+            # Whatever fails here fails again in its turn, and is reported then.
+            with contextlib.suppress(Exception):
+                wanted += [variant] * is_wanted(variant)
+        done = side_by_side.compile_all(call, wanted, cache)
+        has_compiled = {key for key, it in done.items() if any(event.reason for event in it.events)}
+        return {key: done[key].staged for key in has_compiled}
 
     def _report(self, call: ExampleCall, **news: Any) -> None:
         report = BuildReport(jobs.name(), call.outer.lookup, call.top.counter.identity.name, **news)

@@ -16,8 +16,11 @@ from preheat.replay.devices import machine
 from preheat.runtime.ahead.made_up_inputs import resized
 from preheat.runtime.observe.calls import EntryFrame
 from preheat.runtime.observe.outermost import OuterCall
+from preheat.runtime.serve.answers import Answer, Hit, Miss
 from preheat.runtime.serve.arrival import Arrival
+from preheat.runtime.serve.policies import Policy
 from preheat.runtime.serve.region import Region
+from preheat.store.cache import Cache
 
 
 class _Stop(BaseException):
@@ -36,6 +39,20 @@ class _StoppingRegion(Region):
         if answer.guarded_code is not None or arrival.frame.f_code is self._top:
             raise _Stop
         return answer
+
+
+class _NoteMiss(Policy):
+    has_missed = False
+
+    def on_hit(self, arrival: Arrival, hit: Hit) -> Verdict:
+        return hit.verdict
+
+    def confirm(self, arrival: Arrival, miss: Miss) -> Answer:
+        raise _Stop
+
+    def decide(self, arrival: Arrival, miss: Miss) -> Answer:
+        self.has_missed = True
+        raise _Stop
 
 
 @dataclass(frozen=True)
@@ -63,10 +80,21 @@ class ExampleCall:
             evaluator.eval_frame.set_eval_frame(prior)
         return _clock() - started
 
-    def compile_only(self, signature: Signature) -> None:
+    def compile_only(self, signature: Signature, region: Region | None = None) -> None:
         """Compiles or loads the first graph of the call, and runs none of it."""
         with contextlib.suppress(_Stop):
-            self.again(signature, _StoppingRegion(self.region, self.top.function.__code__))
+            self.again(signature, _StoppingRegion(region or self.region, self.top.function.__code__))
+
+    def lacks_entry(self, signature: Signature, cache: Cache) -> bool:
+        """Returns whether the call's first frame would miss. Nothing is compiled or run, and nothing counts."""
+        policy = _NoteMiss()
+        self.compile_only(signature, Region(self.region.options, lambda: policy, lambda: cache))
+        return policy.has_missed
+
+    def eagerly(self, signature: Signature) -> None:
+        args, kwargs = resized(self.top.counter.reader.parameters, self.args, self.kwargs, signature)
+        with evaluator.frames_unwatched():
+            self.entry(*args, **kwargs)
 
 
 def _clock() -> float:

@@ -5,11 +5,12 @@ Such a region serves made-up calls alone. So its hits are not counted, and its v
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from preheat.compat.evaluator import Verdict
 from preheat.counters import Reason
+from preheat.entry import records
 from preheat.entry.digest import ContentDigest
 from preheat.entry.records import Entry, R, Record
 from preheat.replay.lookup import Explanation
@@ -21,6 +22,15 @@ from preheat.store.cache import Cache, CacheView, Listing
 
 if TYPE_CHECKING:
     from preheat.runtime.serve.confirmation import ConfirmingTrace
+
+
+class Staged(NamedTuple):
+    """A record that has been made and not yet stored."""
+
+    lookup: str
+    kind: str
+    data: bytes
+    blobs: dict[ContentDigest, bytes]
 
 
 class StaticEntries(CacheView):
@@ -44,6 +54,24 @@ class StagingCache(StaticEntries):
     def publish(self, lookup: str, record: Record, blobs: Mapping[ContentDigest, bytes], share: bool = True) -> str:
         self.writes.append((lookup, record, dict(blobs)))
         return ""
+
+    def staged(self) -> list[Staged]:
+        """Returns the writes in a form that can go to another process."""
+        return [
+            Staged(lookup, it.kind, records.encode(it), {name: blobs[name] for name in it.blobs if name in blobs})
+            for lookup, it, blobs in self.writes
+            if it.kind in records.KINDS
+        ]
+
+    @classmethod
+    def holding(cls, cache: Cache, staged: Sequence[Staged]) -> StagingCache:
+        """Returns a cache in which another process's writes are found, and still wait to be stored."""
+        preview = cls(Cache(cache.store, readonly=True, verifier=cache.verifier))
+        for each in staged:
+            write = (each.lookup, records.decode(each.data, records.KINDS[each.kind]), each.blobs)
+            preview.inner.publish(*write)
+            preview.writes.append(write)
+        return preview
 
 
 class CompileStatic(Compile):

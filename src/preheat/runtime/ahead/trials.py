@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 
 from preheat import settings
-from preheat.compat import version
+from preheat.compat import inductor, version
 from preheat.entry import target
 from preheat.entry.digest import of_inputs
 from preheat.entry.records import Entry
@@ -13,13 +14,16 @@ from preheat.errors import StoreError
 from preheat.host import stores
 from preheat.profile.histogram import Signature
 from preheat.profile.storage import Trial
+from preheat.runtime.ahead import products
 from preheat.runtime.ahead.rehearsal import ExampleCall
 from preheat.runtime.ahead.results import Result
-from preheat.runtime.ahead.static_only import CompileStatic, ConfirmStatic, StagingCache, StaticEntries
+from preheat.runtime.ahead.static_only import CompileStatic, ConfirmStatic, Staged, StagingCache, StaticEntries
 from preheat.runtime.serve.region import Region
 from preheat.store.cache import Cache
 
 LEAST_SPEED_UP = 1.05
+# With more than this in matrix products, the rest would have to lose a third of its time.
+_MOST_IN_PRODUCTS = 0.85
 _ROUNDS = range(9, 2001)
 _SECONDS = 1.0
 
@@ -38,17 +42,44 @@ def _speed_up(call: ExampleCall, signature: Signature, static: Region) -> float:
     return median if lowest > 1 else min(median, 1.0)
 
 
-def try_static(call: ExampleCall, signature: Signature, cache: Cache) -> tuple[Result, str]:
-    """Builds and times a static variant, and stores it if it is faster. Returns the outcome and a remark on it."""
+def _lookup(call: ExampleCall, signature: Signature) -> str:
     identity, machine = call.top.counter.identity, (version.torch_build(), sorted(target.cpu_features()))
     options = sorted((name, it) for name, it in call.region.options.arguments.items() if isinstance(it, str | bool))
-    lookup = of_inputs(
+    return of_inputs(
         tuple(identity), repr(signature), repr(call.outer.traits), options, machine, settings.current().target
     )
-    cache.fetch(Trial, lookup)
-    if earlier := cache.find(Trial, lookup).records:
-        return Result.DROPPED, f"{next(iter(earlier.values())).speed_up:.2f} x as fast when it was timed before"
-    staging, policy = StagingCache(cache), CompileStatic()
+
+
+def timed_before(call: ExampleCall, signature: Signature, cache: Cache) -> str:
+    """Returns what an earlier build found of a static variant that it dropped, or ""."""
+    cache.fetch(Trial, lookup := _lookup(call, signature))
+    earlier = cache.find(Trial, lookup).records.values()
+    return next((f"{each.speed_up:.2f} x as fast when it was timed before" for each in earlier), "")
+
+
+def why_hopeless(call: ExampleCall, signature: Signature) -> str:
+    """Returns why a static variant is not worth a compile, or "". The general variant must be loaded."""
+    arguments = call.region.options.arguments
+    # These choose or pack a product's kernel by its sizes.
+    if "max-autotune" in arguments.get("mode", "") or arguments.get("options") or inductor.tunes_products():
+        return ""
+    share = products.share(lambda: call.again(signature))
+    return f"not built: matrix products take {share:.0%} of its time" if share >= _MOST_IN_PRODUCTS else ""
+
+
+def try_static(
+    call: ExampleCall, signature: Signature, cache: Cache, staged: Sequence[Staged] = ()
+) -> tuple[Result, str]:
+    """Builds and times a static variant, and stores it if it is faster. Returns the outcome and a remark on it.
+
+    ``staged`` is what a worker has built of it.
+    """
+    if why := timed_before(call, signature, cache):
+        return Result.DROPPED, why
+    if not staged and call.lacks_entry(signature, StaticEntries(cache)) and (why := why_hopeless(call, signature)):
+        return Result.DROPPED, why
+    staging, policy = StagingCache.holding(cache, staged) if staged else StagingCache(cache), CompileStatic()
+    policy.compiled = int(any(isinstance(record, Entry) and record.program for _, record, _ in staging.writes))
     static = Region(call.region.options, lambda: policy, lambda: staging)
     call.again(signature, static)
     if not (policy.loaded or policy.compiled):
@@ -61,7 +92,7 @@ def try_static(call: ExampleCall, signature: Signature, cache: Cache) -> tuple[R
     speed_up = round(_speed_up(call, signature, static), 2)
     is_kept = speed_up >= LEAST_SPEED_UP
     try:
-        for write in staging.writes if is_kept else [(lookup, Trial(speed_up=speed_up), {})]:
+        for write in staging.writes if is_kept else [(_lookup(call, signature), Trial(speed_up=speed_up), {})]:
             cache.publish(*write)
     except (OSError, StoreError) as fault:
         stores.report_fault(fault)

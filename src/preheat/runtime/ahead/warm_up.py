@@ -20,6 +20,7 @@ from preheat.replay.report_hooks import ReportHooks
 from preheat.runtime.ahead import trials
 from preheat.runtime.ahead.rehearsal import ExampleCall
 from preheat.runtime.ahead.results import Prepared, Result, settled
+from preheat.runtime.ahead.static_only import Staged
 from preheat.runtime.ahead.undo import undone
 from preheat.runtime.observe.rehearsers import Rehearsers
 
@@ -125,18 +126,27 @@ class WarmUp:
             yield from ((it, self._contained(it, lambda variant: self._without_running(call, variant))) for it in plan)
             return
         collectives = ranks.collectives_so_far()
+        built = self._built_ahead(call, general, static)
         mine = self._compile_own_share(call, general) if self.is_build else {}
+        mine |= {it.typical: Result.COMPILED for it in general if id(it) in built}
         for variant in general:
             outcome, detail = self._contained(variant, lambda it: self._general(call, it))
             yield variant, (mine.get(variant.typical, outcome) if outcome == Result.LOADED else outcome, detail)
+        built |= self._built_ahead(call, [], [it for it in static if id(it) not in built])
         own_static = ranks.own_share(static) if self.is_build else static
         for variant in static:
             if ranks.collectives_so_far() != collectives:
                 yield variant, (Result.SKIPPED, "it holds a collective, so one rank cannot time it alone")
             elif variant in own_static:
-                yield variant, self._contained(variant, lambda it: self._static(call, it))
+                yield variant, self._contained(variant, lambda it: self._static(call, it, built.get(id(it), ())))
             else:
                 yield variant, (Result.SKIPPED, "another rank times it")
+
+    def _built_ahead(
+        self, call: ExampleCall, general: Sequence[Variant], static: Sequence[Variant]
+    ) -> dict[int, Sequence[Staged]]:
+        """Compiles some of the variants at once. Returns, by the id of each, those of its records that must wait."""
+        return {}
 
     def _without_running(self, call: ExampleCall, variant: Variant) -> tuple[Result, str]:
         """Prepares a variant's first graph, and runs nothing. Ranks whose plans differ would mispair collectives."""
@@ -201,7 +211,7 @@ class WarmUp:
             return Result.FAILED if variant.calls else Result.SKIPPED, "it is not stored, and cannot be compiled here"
         return _outcome_since(counted), ""
 
-    def _static(self, call: ExampleCall, variant: Variant) -> tuple[Result, str]:
+    def _static(self, call: ExampleCall, variant: Variant, staged: Sequence[Staged]) -> tuple[Result, str]:
         """Loads a static variant, or builds and times it. Returns the outcome and a remark on it."""
         call.again(variant.typical)
         if _has_static_variant(call, variant.typical):
@@ -215,7 +225,7 @@ class WarmUp:
                 return Result.CONFIRMED, ""
         if cache is None or cache.readonly or not toolchain.has_compiler() or not call.region.policy().may_build:
             return Result.SKIPPED, "it is not stored, and cannot be built here"
-        outcome = trials.try_static(call, variant.typical, cache)
+        outcome = trials.try_static(call, variant.typical, cache, staged)
         _load_new_variant(call, variant.typical)
         return outcome
 

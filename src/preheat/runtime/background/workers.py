@@ -109,20 +109,24 @@ def _see_through(job: Job) -> None:
     Histories.get().look_again()
 
 
-def _outcome_of(child: Child) -> Outcome:
-    """Lets a worker begin, and waits for its end. After its outcome, it may go on to the frames past a graph break."""
+def run_to_end(child: Child) -> tuple[bytes, str]:
+    """Lets a worker begin, and waits for its end. Returns all that it sent, and why it may not have sent more."""
     child.begin()
-    told, last_busy = b"", time.monotonic()
-    lost = Outcome(Ending.LOST, "its worker was killed, or has crashed")
+    told, last_busy = bytearray(), time.monotonic()
     while (piece := child.read(_SECONDS_BETWEEN_CHECKS)) != b"":
         told += piece or b""
         if piece or child.is_busy():
             last_busy = time.monotonic()
         elif (idle := time.monotonic() - last_busy) > settings.current().lease_wait + _GRACE_SECONDS:
-            lost = Outcome(Ending.LOST, f"its worker hung, and was ended after {idle:.0f} s")
-            break
+            return bytes(told), f"its worker hung, and was ended after {idle:.0f} s"
+    return bytes(told), "its worker was killed, or has crashed"
+
+
+def _outcome_of(child: Child) -> Outcome:
+    """After its outcome, a worker may go on to the frames past a graph break."""
+    told, why_not = run_to_end(child)
     line, is_whole, _ = told.partition(b"\n")
-    return msgspec.json.decode(line, type=Outcome) if is_whole else lost
+    return msgspec.json.decode(line, type=Outcome) if is_whole else Outcome(Ending.LOST, why_not)
 
 
 def wait(timeout: float | None = None) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 
 from preheat.compat.evaluator import Verdict
-from preheat.counters import Outcome
+from preheat.counters import Counters, Outcome
 from preheat.entry.records import Entry
 from preheat.host import events
 from preheat.replay.lookup import Candidate, Candidates
@@ -50,7 +50,8 @@ def mark_uncompiled(arrival: Arrival, verdict: Verdict, code: str) -> None:
 
 def count_hit(arrival: Arrival, candidate: Candidate) -> None:
     """Reports a direct hit, unless the entry has served this frame before or has no graph."""
-    if arrival.state.note_served(candidate.key, candidate.body) and candidate.entry.program:
+    is_new = arrival.state.note_served(candidate.key, candidate.body)
+    if is_new and candidate.entry.program and candidate.key not in Counters.get().counted_entries:
         seconds = round(arrival.seconds(), 3)
         saved = round(max(0, candidate.entry.seconds - seconds), 2)
         events.report(events.make(arrival.name, Outcome.DIRECT_HIT, seconds=seconds, saved=saved))
