@@ -6,7 +6,8 @@ TORCH ?= 2.16.0
 TORCH_PYTHON ?=
 # What `make test-torch` runs: the tests that meet torch's insides, and a seeded share of the tables of programs.
 TESTS ?= tests/programs tests/system/test_warm_start.py tests/system/test_fx.py tests/system/test_report.py \
-	tests/system/test_subclasses.py tests/unit/compat tests/unit/fx tests/unit/record tests/unit/replay tests/unit/runtime \
+	tests/system/test_subclasses.py tests/system/test_freezing.py tests/system/test_regions.py \
+	tests/unit/compat tests/unit/fx tests/unit/record tests/unit/replay tests/unit/runtime \
 	--deselect tests/programs/test_hunt.py::test_hunt_finds_stale_hits_in_an_unsound_release
 
 BIN = .venv/bin
@@ -40,7 +41,7 @@ benchmark: .venv/has-dev .venv/has-torchao
 	$(BIN)/python benchmarks/startup.py $(WORKLOADS)
 
 benchmark-all: benchmark .venv/has-sweep
-	for name in profiles serving recording lookup leases large_bundle fx_updater report sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in profiles serving recording guards lookup leases large_bundle fx_updater report sweep; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-gpu: $(if $(GPU_PYTHON),,$(OTHER)/has-demo)
 	$(or $(GPU_PYTHON),$(OTHER)/bin/python) benchmarks/gpu.py $(WORKLOADS)

@@ -93,6 +93,21 @@ def pad(folder: Path, total: int) -> None:
         cache.publish(of_inputs("padding", number), entries[number % len(entries)], {})
 
 
+def crowd(folder: Path, total: int) -> None:
+    """Newer copies of each entry under its own key, as edits of its code would leave them."""
+    import msgspec
+
+    from preheat.entry.records import Entry
+    from preheat.store import DirectoryStore
+    from preheat.store.cache import Cache
+
+    cache = Cache(DirectoryStore(folder))
+    for key, entry in list(cache.every(Entry)):
+        for number in range(1, total):
+            copy = msgspec.structs.replace(entry, code=str(number), created=entry.created + number)
+            cache.publish(key.split("/")[1], copy, {})
+
+
 def measure(args: argparse.Namespace, root: Path) -> None:
     def start(family: str, models: int, store: Path, **machine: Any) -> dict[str, Any]:
         arguments = (__file__, "--work", family, "--models", models, "--layers", args.layers)
@@ -109,6 +124,9 @@ def measure(args: argparse.Namespace, root: Path) -> None:
     for total in args.entries:
         pad(root / "padded", total)
         report(f"{total} entries in the store", "classes", root / "padded")
+    report("one entry under its key", "classes", root / "one")
+    crowd(shutil.copytree(root / "one", root / "crowded"), args.crowd)
+    report(f"{args.crowd} entries under its key", "classes", root / "crowded")
     for family, title in (
         ("classes", "classes behind one decorator"),
         ("configurations", "configurations of one class"),
@@ -133,6 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--entries", type=int, nargs="+", default=[100, 10_000])
     parser.add_argument("--models", type=int, default=200)
+    parser.add_argument("--crowd", type=int, default=1000)
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=("lookups", "outages"))

@@ -51,13 +51,27 @@ def serve(args: argparse.Namespace) -> dict[str, Any]:
     return {}
 
 
+def four_kinds(args: argparse.Namespace) -> dict[str, Any]:
+    """A batch or a length of 1 needs a variant of its own."""
+    if args.in_turn:
+        from preheat.host import capacity
+
+        capacity.compiles_at_once = lambda: 1
+    model = torch.compile(WORKLOADS["minilm"].load(args.model))
+    with torch.no_grad():
+        for shape in [(2, 8), (3, 9), (1, 8), (1, 9), (2, 1), (3, 1), (1, 1)][: args.requests]:
+            model(**tokens(*shape))
+    return {}
+
+
 def main() -> None:
-    tasks = {each.__name__.replace("_", "-"): each for each in (softmax, softmax_against_torch, serve)}
+    tasks = {each.__name__.replace("_", "-"): each for each in (softmax, softmax_against_torch, serve, four_kinds)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=list(tasks))
     parser.add_argument("--model")
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--in-turn", action="store_true", help="build as if there were room for one compile")
     args = parser.parse_args()
     print("RESULT", json.dumps(tasks[args.task](args) | {"counters": counters()}))
 

@@ -53,8 +53,20 @@ def further_requests(root: Path) -> None:
     )
 
 
+def side_by_side(root: Path) -> None:
+    program = (PROFILED, "four-kinds", "--model", WORKLOADS["minilm"].download())
+    seconds = []
+    for name, flags in (("in turn", ["--in-turn"]), ("side by side", [])):
+        (root / name).mkdir()
+        store = carried_over(root / name, *program)
+        built = run((*BUILD, "--static-budget", 0, *program, "--requests", 1, *flags), store=store)
+        seconds.append(built["process_seconds"])
+        print(f"MiniLM, {built['counters']['compiles']} variants {name}: {seconds[-1]:.0f} s")
+    print(f"Side by side takes {seconds[1] / seconds[0]:.2f} x as long")
+
+
 def main() -> None:
-    parts = {"cold": cold_start, "hot": hot_shape, "further": further_requests}
+    parts = {"cold": cold_start, "hot": hot_shape, "further": further_requests, "side-by-side": side_by_side}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
     chosen = parser.parse_args().parts

@@ -21,7 +21,8 @@ SHIPPED = ("minilm",)
 console = Console(width=110)
 
 
-def measure(name: str, folder: str, repeats: int, rivals: bool, root: Path) -> dict[str, Any]:
+def measure(name: str, folder: str, args: argparse.Namespace, root: Path) -> dict[str, Any]:
+    repeats, rivals = args.repeats, not args.without_torch
     job = (name, folder)
     start = (WORKER, "start", *job)
     disk, mega, store = root / "disk", root / "mega.bin", root / "store"
@@ -29,11 +30,13 @@ def measure(name: str, folder: str, repeats: int, rivals: bool, root: Path) -> d
 
     def step(title: str, *arguments: object, **machine: Any) -> dict[str, Any]:
         console.print(f"  {name}: {title}", style="dim")
-        return run(arguments, **machine)
+        variables = machine.pop("variables", {}) | ({"PREHEAT_REGIONS": "auto"} if args.regions else {})
+        return run(arguments, variables=variables, **machine)
 
     first = step("preheat, first compile", *UNDER_PREHEAT, *start, store=store)
     if rivals:
-        routes[COLD] = step(COLD, *start, "--save-mega", mega, temporary=disk)
+        routes[COLD] = step(COLD, *start, *["--save-mega", mega] * (not args.without_caches), temporary=disk)
+    if rivals and not args.without_caches:
         routes[DISK] = step(DISK, *start, temporary=disk) | {"stored_bytes": folder_bytes(disk)}
         routes[MEGA] = step(MEGA, *start, "--load-mega", mega) | {"stored_bytes": mega.stat().st_size}
     routes["preheat, first compile"] = first
@@ -113,6 +116,8 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(choices)} (default: all)")
     parser.add_argument("--repeats", type=int, default=5, help="runs of eager and of the warm start (default: 5)")
     parser.add_argument("--without-torch", action="store_true", help="leave out torch.compile and its caches")
+    parser.add_argument("--without-caches", action="store_true", help="leave out torch's caches alone")
+    parser.add_argument("--regions", action="store_true", help='compile with regions="auto"')
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(choices):
@@ -124,7 +129,7 @@ def main() -> None:
             results[name] = (
                 measure_tiny(Path(root))
                 if name == "tiny"
-                else measure(name, WORKLOADS[name].download(), args.repeats, not args.without_torch, Path(root))
+                else measure(name, WORKLOADS[name].download(), args, Path(root))
             )
         if name != "tiny":
             show(WORKLOADS[name].title, results[name])

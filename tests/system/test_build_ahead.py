@@ -163,3 +163,18 @@ def test_warm_up_undoes_what_it_does_to_a_model_that_the_function_names(project)
         same(state(lambda *args: print("TRIED", len(preheat.warm_up(fast, *args)))), state(step))
     """)
     assert "TRIED 1" in project.run(on_miss="eager", strict=0).stdout
+
+
+def test_build_compiles_variants_in_workers_and_skips_a_static_one_that_is_all_matrix_products(project):
+    project.write("""
+        from preheat.host import capacity
+        capacity.compiles_at_once = lambda: 2
+        weight = data(1024, 1024)
+        fast = torch.compile(lambda x: x @ weight @ weight)
+        for rows in [1, 200, *[256] * 20][: 1 if VERSION else None]:
+            same(fast(data(rows, 1024)), data(rows, 1024) @ weight @ weight)
+    """).run(on_miss="eager")
+    built = project.cli("build", "app.py", VERSION=1)
+    assert (built.served, built.report["traced"]) == ({"compiles": 2}, 0), built.stdout
+    assert "matrix products take" in " ".join(built.stdout.split())
+    assert list(project.run(compiler=False).served) == ["direct_hits"]

@@ -11,6 +11,7 @@ from pathlib import Path
 # What a worker and its compiler add to the process that it is a fork of.
 _BYTES_PER_COMPILE = 3 * 2**29
 CGROUP = Path("/sys/fs/cgroup")
+MEMINFO = Path("/proc/meminfo")
 
 
 def _numbers(*names: str) -> list[int]:
@@ -30,7 +31,7 @@ def cores() -> int:
 def free_bytes() -> int:
     free = 0
     with contextlib.suppress(OSError):
-        if found := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
+        if found := re.search(r"MemAvailable:\s+(\d+) kB", MEMINFO.read_text()):
             free = int(found[1]) * 1024
     limit = _numbers("memory.max", "memory.current")
     limit = limit or _numbers("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes")

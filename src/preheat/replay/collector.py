@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector during work that makes many small objects at once, such as binding an entry.
+"""Pauses Python's garbage collector during work that makes many small objects at once, such as imports or a bind.
 
 They would set off a full collection, which can take longer than the work.
 """

@@ -12,6 +12,7 @@ from typing import Any
 from preheat import process
 from preheat.compat import patches, stock
 from preheat.compat.imports import after_import
+from preheat.replay import collector
 
 _ON_THE_USERS_BEHALF = ("torch.nn.modules.module", "torch.compiler")
 
@@ -86,7 +87,7 @@ def _patch_torch() -> None:
     stock.replace(patches.SAVE_ARTIFACTS, _our_save)
     stock.replace(patches.LOAD_ARTIFACTS, _our_load)
     # With the program's other imports, so that a first request does not wait for it. compile() reports any failure.
-    with contextlib.suppress(ImportError, AttributeError):
+    with contextlib.suppress(ImportError, AttributeError), collector.paused():
         if importlib.import_module("preheat.compat.version").is_tested():
             importlib.import_module("preheat.runtime.api")
             importlib.import_module("preheat.runtime.wrap")

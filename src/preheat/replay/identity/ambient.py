@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import sys
 import types
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._device
 
 from preheat.compat import dynamo_if_loaded, evaluator, imports, version
+from preheat.process import SharedState
 from preheat.replay.frames import leaves
 from preheat.replay.identity import registries
 from preheat.replay.identity.fingerprint import (
@@ -175,31 +177,59 @@ def _is_added(value: Any) -> bool:
     return any(not is_fixed(home) and home != "typing_extensions" for home in map(home_of, functions))
 
 
+class _Survey(NamedTuple):
+    """What is not as torch made it in one namespace."""
+
+    version: int
+    # The names whose functions are the program's, each with "added" or "replaced".
+    changed: dict[str, str]
+    aliases: str
+
+
+class _Surveys(SharedState):
+    def __init__(self) -> None:
+        self.by_prefix: dict[str, _Survey] = {}
+
+
+def _survey(prefix: str, scope: dict[str, Any]) -> _Survey:
+    """Goes through thousands of names, so the result is kept for as long as the namespace stays as it is."""
+    version, known = evaluator.guards.dict_version(scope), _Surveys.get().by_prefix
+    if prefix in known and known[prefix].version == version:
+        return known[prefix]
+    changed, aliases = {}, []
+    for name, value in list(scope.items()):
+        if type(value) is types.FunctionType:
+            value = without_dynamo_patch(value)
+        if type(value) in (types.BuiltinFunctionType, types.MethodDescriptorType):
+            if value.__name__ != name:
+                aliases.append(f"{name}={value.__name__}")
+        elif (prefix, name) in _NEVER_IN_A_GRAPH:
+            continue
+        elif name.startswith("_") and not name.startswith("__"):
+            # torch keeps helpers from other libraries under private names, and a program adds its own.
+            if _is_added(value):
+                changed[name] = "added"
+        elif (_is_foreign(value) and type(value).__module__ not in ("typing", "types")) or (
+            isinstance(value, _OPERATORS) and str(value) not in (f"aten.{name}", name)
+        ):
+            changed[name] = "replaced"
+        elif type(value) is types.FunctionType and value.__name__ != name:
+            aliases.append(f"{name}={value.__name__}")
+    known[prefix] = survey = _Survey(version, changed, str(literal(frozenset(aliases))))
+    return survey
+
+
 def _patches(fingerprints: Fingerprinter) -> dict[str, str]:
     """Replaced torch functions. Dynamo does not look inside a torch function, and one may call another."""
     found = {}
     scopes = {name: vars(module) for name in _PATCHABLE if (module := imports.loaded(name))}
-    for prefix, scope in (scopes | {"torch.Tensor": dict(vars(torch.Tensor))}).items():
-        aliases = []
-        for name, value in list(scope.items()):
-            if type(value) is types.FunctionType:
-                value = without_dynamo_patch(value)
-            if type(value) in (types.BuiltinFunctionType, types.MethodDescriptorType):
-                if value.__name__ != name:
-                    aliases.append(f"{name}={value.__name__}")
-            elif (prefix, name) in _NEVER_IN_A_GRAPH:
-                continue
-            elif name.startswith("_") and not name.startswith("__"):
-                # torch keeps helpers from other libraries under private names, and a program adds its own.
-                if _is_added(value):
-                    found[f"{prefix}.{name}"] = opaque(fingerprints, value, f"the added {prefix}.{name}")
-            elif (_is_foreign(value) and type(value).__module__ not in ("typing", "types")) or (
-                isinstance(value, _OPERATORS) and str(value) not in (f"aten.{name}", name)
-            ):
-                found[f"{prefix}.{name}"] = opaque(fingerprints, value, f"the replaced {prefix}.{name}")
-            elif type(value) is types.FunctionType and value.__name__ != name:
-                aliases.append(f"{name}={value.__name__}")
-        found[f"the set of functions in {prefix}"] = str(literal(frozenset(aliases)))
+    # A class shows only a proxy of its dict.
+    for prefix, scope in (scopes | {"torch.Tensor": gc.get_referents(vars(torch.Tensor))[0]}).items():
+        survey = _survey(prefix, scope)
+        for name, how in survey.changed.items():
+            function = without_dynamo_patch(scope[name])
+            found[f"{prefix}.{name}"] = opaque(fingerprints, function, f"the {how} {prefix}.{name}")
+        found[f"the set of functions in {prefix}"] = survey.aliases
     return found
 
 
