@@ -130,7 +130,7 @@ def repeat() -> None:
     print("A repeated miss, beside four stored variants that differ in a string argument")
     with tempfile.TemporaryDirectory() as store:
         for phase in ("fill", "time"):
-            result = machines.run([HERE / "repeated_miss.py", phase], store=Path(store, "store"))
+            result = machines.run([HERE / "programs" / "repeated_miss.py", phase], store=Path(store, "store"))
     for name, (eager, missed) in result["microseconds"].items():
         print(f"  {name}: {missed:.1f} µs, where eager takes {eager:.1f} µs")
 

@@ -1,6 +1,7 @@
 """Inductor's `freezing`, which builds a model's weights into its graph."""
 
 import pytest
+import torch
 from support.subclasses import SCALED
 
 # By the variable, so that nothing imports Dynamo. A process that has imported it has read the variable already.
@@ -165,6 +166,7 @@ def test_frozen_entry_misses_where_other_tensors_would_be_frozen(project, name):
     assert project.run(VERSION=1, on_miss="eager").served == {"eager_fallbacks": 1}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.compile cannot freeze a subclass of Parameter")
 def test_view_of_a_frozen_weight_of_any_class_still_shares_its_memory(project):
     project.write(f"""{FREEZE}
 class Weight(nn.Parameter): pass

@@ -23,7 +23,9 @@ def test_patched_place_exists_in_this_torch(patch):
         # torch adds the same property once the module of that kind of artifact is imported.
         assert isinstance(patch.owner().artifacts, dict)
     else:
-        makers = "".join(inspect.getsource(base.__init__) for base in patch.owner.__mro__[:-1])
+        makers = "".join(
+            map(inspect.getsource, filter(inspect.isfunction, (it.__init__ for it in patch.owner.__mro__)))
+        )
         assert re.search(rf"self\.{patch.name}\b[^=\n]* = ", makers)
 
 

@@ -1,7 +1,8 @@
 """Writes an entry's per-call checks as one Python function.
 
 torch's C++ guard tree cannot be built without importing Dynamo. This is straight-line Python that fetches each path
-once, and leaves the checks that every layer repeats to loops in C. The function's globals are the helpers, ``G``, ``B``, one ``k<n>`` per pin, and two tensor checks.
+once, and leaves the checks that every layer repeats to loops in C. The function's globals are the helpers,
+``G``, ``B``, one ``k<n>`` per pin, and two tensor checks.
 """
 
 from __future__ import annotations

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 
 import torch
@@ -14,15 +13,13 @@ def _is_product(event: torch.autograd.profiler.FunctionEvent | None) -> bool:
     return event is not None and "::" in event.name and any(word in event.name for word in _PRODUCTS)
 
 
-def share(call: Callable[[], object]) -> float:
-    """Returns the share of the call's time on the CPU, or 0 where it cannot be measured."""
+def share(call: Callable[[], float]) -> float:
+    """Returns the share on the CPU, or 0 where it cannot be measured. ``call`` returns the seconds that it took."""
     if torch.cuda.is_initialized() or torch.autograd._profiler_enabled():
         return 0.0
     call()
     with torch.autograd.profiler_legacy.profile() as profile:
-        started = time.perf_counter()
-        call()
-        microseconds = (time.perf_counter() - started) * 1e6
+        microseconds = call() * 1e6
     outermost = (it for it in profile.function_events if _is_product(it) and not _is_within_a_product(it))
     return float(sum(event.cpu_time_total for event in outermost) / microseconds)
 

@@ -71,9 +71,15 @@ class ExampleCall:
 
     def again(self, signature: Signature, region: Region | None = None) -> float:
         """Makes the call with another signature, and returns the seconds that it took."""
+        return self._timed(signature, region or self.region)
+
+    def eagerly(self, signature: Signature) -> float:
+        return self._timed(signature, None)
+
+    def _timed(self, signature: Signature, region: Region | None) -> float:
         args, kwargs = resized(self.top.counter.reader.parameters, self.args, self.kwargs, signature)
         started = _clock()
-        prior = evaluator.eval_frame.set_eval_frame(region or self.region)
+        prior = evaluator.eval_frame.set_eval_frame(region)
         try:
             self.entry(*args, **kwargs)
         finally:
@@ -90,11 +96,6 @@ class ExampleCall:
         policy = _NoteMiss()
         self.compile_only(signature, Region(self.region.options, lambda: policy, lambda: cache))
         return policy.has_missed
-
-    def eagerly(self, signature: Signature) -> None:
-        args, kwargs = resized(self.top.counter.reader.parameters, self.args, self.kwargs, signature)
-        with evaluator.frames_unwatched():
-            self.entry(*args, **kwargs)
 
 
 def _clock() -> float:

@@ -97,7 +97,8 @@ def compile_all(call: ExampleCall, variants: Sequence[Variant], cache: Cache) ->
                 children.append(Child(functools.partial(_work, call, variant, cache)))
         pool = stack.enter_context(ThreadPoolExecutor(count, "preheat-build"))
         # After Ctrl-C, the pool would wait for every compile.
-        stack.callback(lambda: [child.interrupt() for child in children])
+        for child in children:
+            stack.callback(child.interrupt)
         results = list(pool.map(_see_through, children))
     done = {id(variant): each for variant, each in zip(variants, results, strict=False) if each is not None}
     counters = Counters.get()
