@@ -303,3 +303,16 @@ def test_split_graph_with_dynamic_sizes_is_replayed(project):
     """)
     assert project.run(GLOO_SOCKET_IFNAME="lo").served == {"compiles": 2}
     assert project.run(GLOO_SOCKET_IFNAME="lo", compiler=False).served == {"direct_hits": 2}
+
+
+def test_tensor_parallel_ranks_share_an_entry_unless_the_code_asks_for_its_place(project):
+    program = """
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+    def results(compile):
+        model = parallelize_module(copy.deepcopy(net[0]), mesh, {"a": ColwiseParallel(), "b": RowwiseParallel()})
+        def placed(x): return model(x) + mesh.get_coordinate()[0]
+        with torch.no_grad(): return [compile(placed if VERSION else model)(data(4, 8)) + 0]
+    """
+    project.write(SHARDED % program)
+    assert served(two_ranks(project)) == {"compiles": 1, "direct_hits": 1}, project.why()
+    assert served(two_ranks(project, VERSION=1)) == {"compiles": 2}

@@ -16,6 +16,8 @@ _PACKAGE = "torch.distributed.tensor"
 RANK_NAMES = frozenset({"rank", "_rank", "_coordinate_on_dim"})
 # This one only asks whether there is a coordinate, which a mesh's description says.
 ASKS_FOR_MEMBERSHIP = "_is_current_rank_part_of_mesh"
+# DTensor's dispatch in C++ calls this one, only to see whether it gives None.
+COORDINATE = "get_coordinate"
 _SWITCHES = {
     f"{_PACKAGE}._redistribute": (
         "_FORCE_MIN_COST_REDISTRIBUTION_PLAN",

@@ -266,6 +266,10 @@ class CallWatcher:
         return self._until_return(frame, end)
 
     def _rank_question(self, frame: FrameType) -> None:
+        asker = frame.f_back.f_code if frame.f_back else frame.f_code
+        # Where Dynamo or a node of the graph asks on the program's behalf, meshes.py sees the name.
+        if frame.f_code.co_name == dtensor.COORDINATE and dtensor.COORDINATE not in (*asker.co_names, *asker.co_consts):
+            return
         callers = (str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame))
         caller = next((name for name in callers if name != "torch.distributed.distributed_c10d"), "")
         self.has_read_rank |= not caller.startswith(_LABEL_WITH_THE_RANK)

@@ -26,6 +26,8 @@ def write(guards: Translator, census: Census, graphs: Sequence[BuiltGraph]) -> N
         return
     is_asked = sightings.calls.has_read_rank or any(built.ran.has_read_rank for built in graphs)
     is_asked |= any(name in dtensor.RANK_NAMES for _, name in sightings.asked)
+    names = census.names.union(*(built.facts.called for built in graphs if built.facts))
+    is_asked |= dtensor.COORDINATE in names
     # A mesh in a stored graph comes back with the coordinates of the rank that stored it.
     if is_asked or any(dtensor.is_mesh(each) for built in graphs for each in built.pickled):
         guards.fact(table.add("own_rank()"), Probe.ANSWER)

@@ -179,6 +179,10 @@ class _Job:
     def _has_subclasses(self) -> bool:
         return self.facts is not None and self.facts.has_subclasses
 
+    def _is_for_one_rank(self) -> bool:
+        """Returns True for a graph that is likely to make DTensors. torch's loader then holds this rank's mesh."""
+        return bool(self.facts and self.facts.has_dtensors and (torch.is_grad_enabled() or self.lifted))
+
     def _has_symbolic_floats(self) -> bool:
         return any(symbol_is_type(each, SymT.FLOAT) for each in self.shape_env.var_to_range)
 
@@ -200,7 +204,7 @@ class _Job:
         builder, cache = self.builder, self.cache
         is_shared = bool(self.key and cache and builder.request.reuse)
         # With no key, others can still load the frame's entry, unless it is tied to this GPU or rank.
-        is_untied = self.on_cpu and self.facts and self.facts.has_subclasses and not self.facts.has_dtensors
+        is_untied = self.on_cpu and self.facts and self.facts.has_subclasses and not self._is_for_one_rank()
         if not (is_shared or (is_untied and cache and builder.request.reuse)):
             builder.request.stop_sharing()
         started = time.perf_counter()
