@@ -235,7 +235,8 @@ def layers() -> dict[str, Mapping[str, object]]:
     return {"pyproject.toml": project, "environment": _from_environment(), "flag or code": choices.configured}
 
 
-def _resolve() -> Settings:
+def as_they_stand() -> Settings:
+    """Returns the settings as they would be read now. Unlike ``current``, it does not fix them for later."""
     values: dict[str, Any] = {}
     for layer in layers().values():
         values.update(layer)
@@ -256,7 +257,7 @@ def current() -> Settings:
     """Returns the settings in force. Files and variables are read at the first use, and again by ``configure()``."""
     choices, changes = Choices.get(), _overrides.get()
     if choices.resolved is None:
-        choices.resolved = _resolve()
+        choices.resolved = as_they_stand()
     return dataclasses.replace(choices.resolved, **changes) if changes else choices.resolved
 
 
@@ -272,7 +273,7 @@ def configure(**changes: object) -> None:
             choices.configured.pop(name, None)
         else:
             choices.configured[name] = value
-    choices.resolved = _resolve()
+    choices.resolved = as_they_stand()
 
 
 def as_text(value: object) -> str:

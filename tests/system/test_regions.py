@@ -99,6 +99,42 @@ def use(model, fast): return fast(data(3, 8)), torch.is_grad_enabled(), torch.is
         f"def BLOCK(self, x): return self.mix(x.add_(1)) * 1\n{TRAIN}",
         None,
     ),
+    "teacher_that_gets_no_gradient": (
+        f"def STACK(self, x): return (self.through(x).detach() * self.blocks[0].weight[0]).sum()\n{TRAIN}",
+        0,
+    ),
+    "result_that_is_detached_in_the_next_piece": (
+        f"""
+def BLOCK(self, x): return (y := self.mix(x)), (y * 0).sqrt()
+def STACK(self, x):
+    x = x * self.blocks[0].weight[0]
+    for block in self.blocks: x, spare = block(x)
+    return x + spare.detach()
+{TRAIN}""",
+        0,
+    ),
+    "view_that_is_first_used_without_gradients": (
+        f"""
+def STACK(self, x):
+    gate = (x @ self.blocks[0].weight.repeat(1, 2))[:, ::2]
+    y = self.through(x * self.blocks[0].weight[0])
+    with torch.no_grad(): top = gate.abs().max()
+    return y * gate / top
+{TRAIN}""",
+        3,
+    ),
+    "copy_of_an_input_that_a_later_piece_changes": (
+        """
+def STACK(self, x, state):
+    old = torch.zeros_like(state) + state
+    y = self.through(x)
+    return y + state.add_(1) * old
+def use(model, fast):
+    with torch.no_grad(): return fast(data(3, 8), state := data(3, 8, seed=1)), state
+""",
+        3,
+    ),
+    "layout_that_changes_after_the_blocks": ("def STACK(self, x): return self.through(x[None]).squeeze_(0) * 2", 0),
     "no_repeated_blocks": ("def STACK(self, x): return self.blocks[0](x)", 0),
 }
 

@@ -251,3 +251,19 @@ def test_lookup_among_many_entries_reads_few_and_still_finds_one_with_another_hi
         stores = {"dir": project.root / f"empty{version}", place: project.store}
         run = project.run(compiler=False, VERSION=version, **stores)
         assert run.served == {"direct_hits": 1} and (int(run.stdout.split()[1]) < 10) == is_few, run.stdout
+
+
+def test_entries_that_the_job_used_last_time_are_decoded_before_its_first_call(project):
+    project.write("""
+        import threading
+        from preheat.replay.lookup import DecodedBodies
+        for thread in threading.enumerate():
+            if thread.name == "preheat-read-ahead": thread.join()
+        before = len(DecodedBodies.get().by_digest)
+        torch.compile(lambda x: x + 1)(data(4))
+        print(before, len(DecodedBodies.get().by_digest))
+    """)
+    assert project.run(job="first").stdout.startswith("0 0")
+    for job, counts in (("first", "1 0"), ("second", "0 0")):
+        run = project.run(job=job, compiler=False)
+        assert run.served == {"direct_hits": 1} and run.stdout.startswith(counts)

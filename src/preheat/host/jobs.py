@@ -72,6 +72,11 @@ def _guess_name(compiling_file: str) -> str:
     return named_after(compiling_file or main) or "interactive"
 
 
+def likely_name() -> str:
+    """Returns the program's name as far as it can be told before the first compile, and does not fix it."""
+    return _Program.get().name or _guess_name("")
+
+
 def name() -> str:
     return str(settings.current().job or torch_setting("job_id") or _program())
 

@@ -15,6 +15,7 @@ from preheat.entry.guards import Parts
 from preheat.entry.hints import Hint
 from preheat.entry.records import Action, Body, Entry, Quarantine
 from preheat.errors import Damaged, NotReplayable, StoreError
+from preheat.process import State
 from preheat.replay import explain, frames, model_sketch, older
 from preheat.replay.devices import machine
 from preheat.replay.explain import Comparison, Difference
@@ -75,6 +76,13 @@ class Query:
         return {name: value for name, value in self.ambient.items() if name != ambient.THREADS}
 
 
+class DecodedBodies(State):
+    """The bodies that were read ahead, each until its first use."""
+
+    def __init__(self) -> None:
+        self.by_digest: dict[str, Body] = {}
+
+
 @dataclass
 class Candidate:
     """A stored entry under a frame's key. Its parts are read when they are first needed."""
@@ -92,7 +100,8 @@ class Candidate:
     def body(self) -> Body | None:
         if not self.entry.body:
             return None
-        body = records.unpack(self.cache.blob(self.entry.body), Body)
+        body = DecodedBodies.get().by_digest.pop(self.entry.body, None)
+        body = body or records.unpack(self.cache.blob(self.entry.body), Body)
         return older.comparable_body(body) if self.is_older else body
 
     @lazy.attribute

@@ -92,6 +92,7 @@ def _patch_torch() -> None:
             importlib.import_module("preheat.runtime.api")
             importlib.import_module("preheat.runtime.wrap")
             importlib.import_module("preheat.host.unserved").watch()
+            importlib.import_module("preheat.runtime.read_ahead").start()
 
 
 @process.once

@@ -71,7 +71,7 @@ def test_template_keeps_its_meaning_inside_another():
     assert [x for x in range(9) if check({"x": x})] == [0, 3]
 
 
-def test_arguments_and_their_sizes_are_checked_before_the_weights_and_the_rest():
+def test_arguments_and_their_sizes_are_checked_first_and_the_weights_last():
     x, weight, calls = torch.ones(2), torch.ones(3), []
 
     def noting(name):
@@ -86,7 +86,28 @@ def test_arguments_and_their_sizes_are_checked_before_the_weights_and_the_rest()
     )
     scope = {name: noting(name) for name in ("arguments_fit", "tensors_fit", "shape", "other")}
     assert checker(stored, **scope)({"x": x, "weight": weight}) is True
-    assert calls == [("arguments_fit", 2), ("shape", 2), ("tensors_fit", 3, 2), ("other", 3)]
+    assert calls == [("arguments_fit", 2), ("shape", 2), ("other", 3), ("tensors_fit", 3, 2)]
+
+
+def test_wrong_argument_is_found_before_any_layer_is_read():
+    paths = [local("model"), Path("{0}._modules", (0,)), local("flag")]
+    stored = guards(*paths, checks=[Check((1,), test="{0} > 0"), Check((2,), test="{0} is True")])
+    model = Watched()
+    assert checker(stored)({"model": model, "flag": False}) is False and model.reads == []
+
+
+@pytest.mark.parametrize("filled", [None, (0, "before"), (1, "after")])
+def test_each_of_the_tables_that_are_checked_together_must_be_empty(filled):
+    paths, checks, layers = [local("layers")], [], [{"before": {}, "after": {}} for _ in range(2)]
+    for index in range(2):
+        owner = len(paths)
+        paths.append(Path(f"{{0}}[{index}]", (0,)))
+        for name in ("before", "after"):
+            paths += [Path(f"{{0}}[{name!r}]", (owner,)), Path("len({0})", (len(paths),))]
+            checks.append(Check((len(paths) - 1,), test="{0} == 0"))
+    if filled:
+        layers[filled[0]][filled[1]]["hook"] = print
+    assert checker(guards(*paths, checks=checks))({"layers": layers}) is (filled is None)
 
 
 @pytest.mark.parametrize(("dimensions", "passes"), [(None, True), ({0}, True), ({1}, False), ({0, 1}, False)])
@@ -95,7 +116,7 @@ def test_tensor_may_carry_only_the_marks_that_the_trace_saw(dimensions, passes):
     stored = guards(local("x"), tensors=[tensor_check(0, x, marks={"_dynamo_dynamic_indices": ["0"]})])
     if dimensions:
         x._dynamo_dynamic_indices = dimensions
-    assert checker(stored, tensors_fit=lambda x: True)({"x": x}) is passes
+    assert checker(stored, arguments_fit=lambda x: True)({"x": x}) is passes
 
 
 def test_written_function_agrees_with_checking_one_path_at_a_time():

@@ -35,7 +35,7 @@ from preheat.record.cpu import assumptions, kernels, precompiled_header, recipes
 from preheat.record.cpu.assumptions import Assumptions
 from preheat.record.gpu import placement
 from preheat.record.gpu.shelf import GpuShelf
-from preheat.record.graph import capture, freezing
+from preheat.record.graph import capture
 from preheat.record.graph.facts import (
     GraphFacts,
     code_in_settings,
@@ -46,20 +46,20 @@ from preheat.record.graph.facts import (
 )
 from preheat.record.graph.split import Compile, Split
 from preheat.record.graph.untraced import Ran, UntracedCode
+from preheat.record.graph.weights import FreezableWeights
 from preheat.record.graph.wrapper import Shelves
 from preheat.record.regions import choice
 from preheat.record.regions.joined import Joined
 from preheat.record.request import CompileRequest
 from preheat.record.trace import steering
-from preheat.replay import lookup, subclasses
+from preheat.replay import lookup
 from preheat.replay.devices import cpu, cuda, machine
 from preheat.replay.devices.base import Origin
 from preheat.replay.guards import helpers
-from preheat.replay.identity import ambient, weights
+from preheat.replay.identity import ambient
 from preheat.replay.identity.fingerprint import Fingerprinter
 from preheat.replay.lookup import Query
 from preheat.replay.program import programs, torch_loader
-from preheat.replay.tensors import extent
 
 # A stored graph is compiled again only if the profile's sizes are this many times its own, or the other way round.
 _WORTH_TUNING_AGAIN = 16
@@ -136,8 +136,7 @@ class _Job:
         self.facts: GraphFacts | None = None
         self.devices = placement.devices_in(graph, self.inputs)
         self.on_cpu = all(device.type in machine.HOST.types for device in self.devices)
-        # The digests of the lifted inputs, if any may be frozen.
-        self.weights: list[str] = []
+        self.weights = FreezableWeights(list(self.lifted.values()))
         self.guards_before = len(self.shape_env.guards)
         # ``portable_key`` is the key that a build for a portable target gives this graph.
         self.key = self.portable_key = ""
@@ -146,11 +145,7 @@ class _Job:
 
     def _identify(self) -> None:
         query = self.builder.query
-        if freezing.is_on(query.options):
-            if freezing.discards_weights(query.options):
-                raise NotReplayable("freezing_discard_parameters removes the weights that its entry is checked against")
-            # Before the compile, so that a change to them meanwhile shows.
-            self.weights = list(map(weights.digest, self.lifted.values()))
+        self.weights.read(query.options)
         if overruled := [name for name in kernels.build_settings() if f"options.{name}" in query.options]:
             raise NotReplayable(f"the option {overruled[0]} overrules the setting `target`")
         if unknown := machine.unknown_among(device.type for device in self.devices):
@@ -275,7 +270,7 @@ class _Job:
         hints = [symbol.node.hint for symbol in self.symbols]
         if machine.shortfalls(record.target) or (record.shape_guards and None in hints):
             return False
-        if any(self.weights[index : index + 1] != [digest] for index, digest in record.frozen.items()):
+        if not self.weights.have(record.frozen):
             return False
         # An older recorder's key left out some of what can change a graph. Its kernels are still reused.
         if record.recorder < records.RECORDER and self.builder.request.may_build and toolchain.has_compiler():
@@ -359,7 +354,7 @@ class _Job:
         started = time.perf_counter()
         is_stored = bool(self.facts and self.cache)
         # torch cannot serialise a frozen graph.
-        is_serialised = is_stored and not freezing.is_on(builder.query.options)
+        is_serialised = is_stored and not self.weights.may_freeze
         with (
             dynamo.without_graph_caches(serialisable=is_serialised),
             torch._functorch.config.patch(
@@ -441,24 +436,13 @@ class _Job:
             tuned_for=self._tuned_for(),
             recorder=records.RECORDER,
             requires=[name for name, is_used in features.items() if is_used],
-            frozen={} if split else self._frozen_weights(assembly),
+            frozen={} if split else self.weights.digests_of(assembly.frozen_inputs(), facts.called),
         )
         if self.key and shape_guards is not None:
             self.records.append((self.key, built.record))
         shelves.gpu.keep_tuning(gpu_parts_of(captured), Origin(cache, digest))
         if any(isinstance(piece, TorchProgram) for piece in pieces_of(captured)):
             built.call = torch_loader.keeping_tuning(built.call, cache, digest)
-
-    def _frozen_weights(self, assembly: capture.AotPieces) -> dict[int, str]:
-        lifted, frozen = list(self.lifted.values()), assembly.frozen_inputs()
-        if any(self.weights[index : index + 1] != [weights.digest(lifted[index])] for index in frozen):
-            raise NotReplayable("a frozen weight changed while the frame was compiled")
-        assert self.facts is not None
-        if frozen and any(name.startswith("as_strided") for name in self.facts.called):
-            parts = subclasses.unwrapped([lifted[index] for index in frozen])
-            if any(it.untyped_storage().nbytes() > extent(it) * it.element_size() for it in parts):
-                raise NotReplayable("as_strided may read what lies beside a frozen weight")
-        return {index: self.weights[index] for index in frozen}
 
     def _shape_guards(self, before: int) -> str | None:
         """The conditions on sizes that the compiled graph needs, or None if they cannot be put in terms of inputs."""

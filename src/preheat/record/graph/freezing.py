@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor import compile_fx, config
+from torch._inductor import compile_fx
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -211,12 +211,3 @@ def refuse_unless_storable(constants: Mapping[str, Any], lifted: Sequence[torch.
         raise NotReplayable("freezing made a view of a weight in a way that cannot be repeated")
     if (size := sum(it.nbytes for it in dense)) > MOST_STORED_BYTES:
         raise NotReplayable(f"freezing made {size // 2**20} MiB of constants in a way that cannot be repeated")
-
-
-def is_on(options: Mapping[str, str]) -> bool:
-    """Returns whether a graph that is compiled now, with these arguments of torch.compile, may be frozen."""
-    return bool(config.freezing or options.get("options.freezing") == "True") and not torch.is_grad_enabled()
-
-
-def discards_weights(options: Mapping[str, str]) -> bool:
-    return bool(config.freezing_discard_parameters or options.get("options.freezing_discard_parameters") == "True")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import marshal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from preheat.errors import NotReplayable
 from preheat.record.graph import capture
 from preheat.record.graph.split import Compile
 from preheat.record.graph.wrapper import Shelves
-from preheat.record.regions import blocks, sizes
+from preheat.record.regions import blocks, hazards, modes, sizes
 from preheat.record.regions.pieces import Indivisible, Piece, Whole, storage_of, value_of
 from preheat.replay.program import joining
 
@@ -83,15 +84,14 @@ class _Joiner:
         self.taken = {node for piece in self.pieces for node in piece.inputs}
         if not all(isinstance(each, Node) and each.op != "get_attr" for each in self.outputs):
             raise Indivisible("it returns a constant")
-        if any(value_of(node).is_conj() or value_of(node).is_neg() for node in self.taken if storage_of(node)):
-            raise Indivisible("a piece takes a conjugate view")
+        hazards.refuse(whole, self.taken, self.outputs)
         # How many pieces take each storage.
         self.takers = collections.Counter(each for it in self.pieces for each in set(map(storage_of, it.inputs)))
 
     def join(self) -> Joined:
         used = self.taken.union(self.outputs)
         numbers: dict[Piece, int] = {}
-        for kind in blocks.by_kind(self.pieces):
+        for kind in self._kinds(used):
             # A result that any piece of the kind hands on.
             results = sorted({index for piece in kind for index, node in enumerate(piece.own) if node in used})
             known: list[int] = []
@@ -104,6 +104,15 @@ class _Joiner:
         self.joined.code = marshal.dumps(compile(self._source(numbers), "<preheat pieces>", "exec"))
         return self.joined
 
+    def _kinds(self, used: set[Node]) -> list[list[Piece]]:
+        """Keeps equal pieces apart if one has a result to differentiate that the other would drop."""
+        kinds = collections.defaultdict(list)
+        for number, kind in enumerate(blocks.by_kind(self.pieces)):
+            for piece in kind:
+                tracked = (it in used and getattr(value_of(it), "requires_grad", False) for it in piece.own)
+                kinds[number, self.whole.has_grad and tuple(tracked)].append(piece)
+        return list(kinds.values())
+
     def _serves(self, number: int, piece: Piece) -> bool:
         renamed = dict(zip(self.joined.compiled[number].first.symbols, piece.symbols, strict=True))
         if all(old == new for old, new in renamed.items()):
@@ -112,7 +121,7 @@ class _Joiner:
 
     def _compile(self, piece: Piece, results: list[int]) -> None:
         module = piece.module([piece.own[index] for index in results])
-        with capture.watching_assembly() as assembly, torch.set_grad_enabled(torch.is_grad_enabled()):
+        with capture.watching_assembly() as assembly, modes.restored():
             call = self.compile(module, [_example(self.whole, node) for node in piece.inputs])
         self.joined.compiled.append(_Compiled(piece, results, call, assembly))
 
@@ -121,13 +130,12 @@ class _Joiner:
         if metadata is None or len(metadata.input_info) != len(piece.inputs):
             raise Indivisible("AOTAutograd rearranges the inputs of a piece")
         storages = list(map(storage_of, piece.inputs))
-        has_grad = any(self.whole.modes[node].grad for node in self.whole.body)
         for node, storage, use in zip(piece.inputs, storages, metadata.input_info, strict=True):
             if not (use.mutates_data or use.mutates_metadata):
                 continue
-            # Another piece may have saved it for the backward.
-            is_saved = has_grad and (node not in self.whole.inputs or self.takers[storage] > 1)
-            if use.mutates_metadata or storage is None or storages.count(storage) > 1 or is_saved:
+            # Inductor may have made one buffer of two results, and a piece may have saved it for the backward.
+            is_shared = node not in self.whole.inputs or (self.whole.has_grad and self.takers[storage] > 1)
+            if use.mutates_metadata or storage is None or storages.count(storage) > 1 or is_shared:
                 raise Indivisible(f"a piece changes {node.name}, which is also reached in another way")
             inputs = enumerate(self.whole.inputs)
             self.joined.changed_inputs.update(index for index, each in inputs if storage_of(each) == storage)
@@ -140,6 +148,7 @@ class _Joiner:
         def listed(nodes: Sequence[Node]) -> str:
             return f"[{', '.join(map(names.__getitem__, nodes))}]"
 
+        changed = {node for index, node in enumerate(self.whole.inputs) if index in self.joined.changed_inputs}
         lines = [f"{listed(list(self.whole.inputs))} = inputs", "inputs.clear()"]
         for piece in self.pieces:
             results = [piece.own[index] for index in self.joined.compiled[numbers[piece]].results]
@@ -148,6 +157,9 @@ class _Joiner:
             lines.append(f"{listed(results)} = pieces[{numbers[piece]}]({listed(piece.inputs)})")
             for node in (each for each in results if each in self.taken and storage_of(each) is not None):
                 lines.append(f"{names[node]} = dense({names[node]}, {_memory_order(value_of(node))})")
+            for node, given in itertools.product(results, filter(changed.__contains__, piece.inputs)):
+                if self.takers[storage_of(given)] > 1 and storage_of(node) not in (None, storage_of(given)):
+                    lines.append(f"{names[node]} = unshared({names[node]}, {names[given]})")
             lines.append(f"del {listed(spent)}")
         return "\n    ".join(["def run(inputs):", *lines, f"return {listed(self.outputs)}"])
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from preheat.fx.regions import is_switch
 
 _OPENS = ("_increment_nesting", "_enter_inference_mode", "_enter_dual_level", "pop_dynamic_layer_stack")
 _CLOSES = ("_decrement_nesting", "_exit_inference_mode", "_exit_dual_level", "push_dynamic_layer_stack")
-# Dynamo sets these in pairs, the second of which restores what the first has changed.
-_TOGGLES = ("_sdpa_kernel", "_saved_tensors_hooks", "_set_fwd_grad_enabled", "set_inplace_requires_grad_allowed")
+# Dynamo undoes each of these by another call, so the last one in a graph gives the state that the graph began in.
+_SETTERS = ("_sdpa_kernel", "_saved_tensors_hooks")
 
 
 class Modes(NamedTuple):
@@ -26,10 +28,30 @@ class Modes(NamedTuple):
     can_cut: bool = True
 
 
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Undoes what the block does to grad mode and autocast. A compile that fails may be inside either."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        yield
+
+
+def _setting(switch: Node) -> tuple[str, str] | None:
+    """Returns which of ``_SETTERS`` a node is, and what it sets."""
+    name = switch.target.__name__
+    value = repr((name, map_arg((switch.args, switch.kwargs), lambda node: node.args)))
+    return next(((each, value) for each in _SETTERS if name.startswith(each)), None)
+
+
 def before_each(graph: Graph) -> dict[Node, Modes]:
     """Returns the modes in which each node is reached."""
     found, now = {}, Modes(torch.is_grad_enabled())
-    depth, toggled, is_lost = 0, collections.Counter[str](), False
+    settings = {node: _setting(node) for node in graph.nodes if is_switch(node)}
+    at_first, changed = dict(filter(None, settings.values())), dict[str, bool]()
+    depth, is_lost = 0, False
     for node in graph.nodes:
         found[node] = now
         if not is_switch(node):
@@ -41,12 +63,12 @@ def before_each(graph: Graph) -> dict[Node, Modes]:
             now = now._replace(autocasts=(*now.autocasts, node))
         elif name == "_exit_autocast":
             now = now._replace(autocasts=tuple(each for each in now.autocasts if each is not node.args[0]))
-        elif name.startswith(_TOGGLES):
-            toggled[next(filter(name.startswith, _TOGGLES))] ^= 1
+        elif setting := settings[node]:
+            changed[setting[0]] = setting[1] != at_first[setting[0]]
         else:
             step = name.endswith(_OPENS) - name.endswith(_CLOSES)
             depth += step
             # A setter that the program has called itself may never be undone.
             is_lost |= not step and name != "_backend_from_string" and not depth
-        now = now._replace(can_cut=not (depth or toggled.total() or is_lost))
+        now = now._replace(can_cut=not (depth or any(changed.values()) or is_lost))
     return found

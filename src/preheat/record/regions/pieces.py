@@ -31,6 +31,10 @@ def value_of(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def name_of_call(node: Node) -> str:
+    return str(node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")).partition(".")[0]
+
+
 def storage_of(node: Node) -> int | None:
     value = value_of(node)
     is_plain = isinstance(value, torch.Tensor) and value.layout is torch.strided and not subclasses.is_wrapper(value)
@@ -47,7 +51,7 @@ def _is_view(node: Node) -> bool:
         return _is_view(node.args[0])
     results = tree_leaves(value_of(node))
     given = [each for each in map(value_of, node.all_input_nodes) if isinstance(each, torch.Tensor)]
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    name = name_of_call(node)
     is_torchs = node.op == "call_method" or node.target in (operator.getitem, getattr, getattr(torch, name, None))
     if not is_torchs or len(given) != 1 or name.endswith("_") or subclasses.is_wrapper(given[0]):
         return False
@@ -63,6 +67,7 @@ class Whole:
         self.inputs = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         self.body = [node for node in module.graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
         self.modes = modes.before_each(module.graph)
+        self.has_grad = any(each.grad for each in self.modes.values())
         self.symbols = {it.node.expr: node for node, it in self.inputs.items() if isinstance(it, torch.SymInt)}
         self.fingerprints = Fingerprinter()
 
@@ -100,25 +105,24 @@ class Piece:
 
     @lazy.attribute
     def _contents(self) -> tuple[list[Node], list[Node]]:
-        nodes, inputs = dict[Node, None](), dict[Node, None]()
-        autocasts = self.whole.modes[self.own[0]].autocasts
+        repeated, inputs = dict[Node, None](), dict[Node, None]()
+        at_hand = {*self.own, *self.whole.modes[self.own[0]].autocasts}
 
         def require(needed: Iterable[Node]) -> None:
-            for node in (each for each in needed if each not in nodes and each not in autocasts):
+            for node in (each for each in needed if each not in at_hand and each not in repeated):
                 if self.whole.is_repeated_where_used(node):
                     require(node.all_input_nodes)
-                    nodes[node] = None
+                    repeated[node] = None
                 else:
                     inputs[node] = None
 
         for node in self.own:
             require(node.all_input_nodes)
-            nodes[node] = None
-        return list(nodes), list(inputs)
+        return list(repeated), list(inputs)
 
     @property
-    def nodes(self) -> list[Node]:
-        """Its own nodes, and those of other pieces that it repeats."""
+    def repeated(self) -> list[Node]:
+        """The nodes of earlier pieces that it works out again, before anything else."""
         return self._contents[0]
 
     @lazy.attribute
@@ -138,9 +142,9 @@ class Piece:
     def key(self) -> Hashable:
         """Is equal for two pieces that do the same to the same kinds of input, but for the names of their sizes."""
         start, end = self.whole.modes[self.own[0]], self.whole.modes[self.own[-1].next]
-        places = {node: index for index, node in enumerate([*start.autocasts, *self.inputs, *self.nodes])}
-        calls = _calls(self.whole.module, [*start.autocasts, *self.nodes], places)
-        return start.grad, end.grad, self._is_last, tuple(map(self._described, self.inputs)), calls
+        nodes = [*self.repeated, *start.autocasts, *self.own]
+        calls = _calls(self.whole.module, nodes, {node: index for index, node in enumerate([*self.inputs, *nodes])})
+        return len(self.own), start.grad, end.grad, self._is_last, tuple(map(self._described, self.inputs)), calls
 
     @property
     def _is_last(self) -> bool:
@@ -169,9 +173,11 @@ class Piece:
         for node in self.inputs:
             copies[node] = graph.placeholder(node.name)
             copies[node].meta["example_value"] = value_of(node)
+        for node in self.repeated:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
         if start.grad != outer.grad:
             graph.call_function(torch._C._set_grad_enabled, (start.grad,))
-        for node in (*start.autocasts, *self.nodes):
+        for node in (*start.autocasts, *self.own):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         for node in reversed(end.autocasts):
             graph.call_function(torch.amp._exit_autocast, (copies[node],))

@@ -22,9 +22,14 @@ def _dense(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
+def _unshared(result: torch.Tensor, changed: torch.Tensor) -> torch.Tensor:
+    """Inductor may hand back an input for such as ``x * 1``, and another piece is going to change that input."""
+    return result.clone() if torch._C._is_alias_of(result, changed) else result
+
+
 def joined(code: bytes, pieces: Sequence[Boxed]) -> Boxed:
     """``code`` is as in ``JoinedProgram``."""
-    scope: dict[str, Any] = {"pieces": pieces, "dense": _dense}
+    scope: dict[str, Any] = {"pieces": pieces, "dense": _dense, "unshared": _unshared}
     exec(marshal.loads(code), scope)
     run: Boxed = scope["run"]
     return run

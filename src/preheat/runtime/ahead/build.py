@@ -97,7 +97,11 @@ class BuildAhead(WarmUp):
             signature = variant.typical
             if not variant.static:
                 return call.lacks_entry(signature, cache)
-            if trials.timed_before(call, signature, cache) or not call.lacks_entry(signature, StaticEntries(cache)):
+            if (
+                cache.readonly
+                or trials.timed_before(call, signature, cache)
+                or not call.lacks_entry(signature, StaticEntries(cache))
+            ):
                 return False
             # Until the general variant is there to be measured, only one that is far from the limit is begun.
             if general:
