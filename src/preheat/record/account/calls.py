@@ -163,7 +163,8 @@ class CallWatcher:
     def watching(self) -> Iterator[None]:
         """A debugger or a coverage tool is set aside meanwhile."""
         self._outer, self._has_run = sys.gettrace(), False
-        gc.callbacks.append(self._collecting)
+        # On both sides of the program's own callbacks, which have no part in the result either.
+        gc.callbacks[:] = [self._collection_starts, *gc.callbacks, self._collection_ends]
         sys.settrace(self._on_call)
         try:
             yield
@@ -172,7 +173,8 @@ class CallWatcher:
             if sys.gettrace() is not self._on_call or not self._has_run:
                 self._failure = self._failure or NotReplayable("a debugger kept preheat from watching the trace")
             sys.settrace(self._outer)
-            gc.callbacks.remove(self._collecting)
+            gc.callbacks.remove(self._collection_starts)
+            gc.callbacks.remove(self._collection_ends)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -192,16 +194,18 @@ class CallWatcher:
         self.real_calls.clear()
         self._handlers.clear()
 
-    def _collecting(self, phase: str, info: Any) -> None:
-        if sys.gettrace() is self._on_call:
-            self._ignored += 1 if phase == "start" else -1
+    def _collection_starts(self, phase: str, info: Any) -> None:
+        self._ignored += phase == "start" and sys.gettrace() is self._on_call
+
+    def _collection_ends(self, phase: str, info: Any) -> None:
+        self._ignored -= phase == "stop" and sys.gettrace() is self._on_call
 
     def _dispatcher(self) -> Callable[[FrameType, str, Any], Any]:
-        handlers = self._handlers
+        handlers, classify = self._handlers, self._classify
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
             # This runs some million times in a trace, and nearly always finds None.
-            handler = handlers.get(id(frame.f_code), self._classify)
+            handler = handlers.get(id(frame.f_code), classify)
             if handler is None:
                 return None
             try:
