@@ -1,9 +1,11 @@
-"""Puts work off until its result is first asked for: a package's exports, and an object's attributes."""
+"""Puts work off until its result is first asked for: a package's exports, and facts about an object."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +26,24 @@ def exports(package: str, homes: Mapping[str, Sequence[str]]) -> tuple[Callable[
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return get, lambda: sorted({*vars(sys.modules[package]), *sys.modules[package].__all__})
+
+
+def per_object(compute: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Keeps a function's result for as long as its argument lives. The result must not hold the argument.
+
+    Arguments are told apart by identity: hashing a code object goes through all of its content.
+    """
+    known: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    @functools.wraps(compute)
+    def recall(subject: Any) -> T:
+        found = known.get(id(subject))
+        if found is None or found[0]() is not subject:
+            forget = functools.partial(known.pop, id(subject))
+            found = known[id(subject)] = (weakref.ref(subject, forget), compute(subject))
+        return found[1]
+
+    return recall
 
 
 class attribute(Generic[T]):

@@ -10,11 +10,12 @@ import threading
 
 from preheat import settings
 from preheat.bundle.schema import Use
-from preheat.entry import records
+from preheat.entry import records, target
 from preheat.entry.digest import of_inputs
 from preheat.entry.records import Body, Entry
 from preheat.host import jobs
 from preheat.notices import logger
+from preheat.replay.guards.paths import compile_ahead
 from preheat.replay.lookup import DecodedBodies
 from preheat.store.base import store_kind
 from preheat.store.directory import DirectoryStore, default_folder
@@ -34,7 +35,10 @@ def read(store: DirectoryStore, job: str, bodies: DecodedBodies) -> None:
         # The other blobs are read for the system's cache alone, which counts on a cold disk or a network's.
         blobs = {digest: store.get(blob_key(digest)) for digest in entry.blobs if digest != entry.parts}
         if entry.recorder == records.RECORDER and (body := blobs.get(entry.body)):
-            bodies.by_digest[entry.body] = records.unpack(open_blob(body, entry.body), Body)
+            bodies.by_digest[entry.body] = decoded = records.unpack(open_blob(body, entry.body), Body)
+            compile_ahead(decoded.guards.paths)
+        for name in entry.target.libraries:
+            target.has_symbol_version(name)
 
 
 def start() -> None:

@@ -1,7 +1,7 @@
 """Writes an entry's per-call checks as one Python function.
 
 torch's C++ guard tree cannot be built without importing Dynamo. This is straight-line Python that fetches each path
-once, and leaves the checks that every layer repeats to loops in C. The function's globals are the helpers,
+once, and groups the checks that every layer repeats into loops. The function's globals are the helpers,
 ``G``, ``B``, one ``k<n>`` per pin, and two tensor checks.
 """
 
@@ -109,7 +109,8 @@ class _Writer:
         for check in sorted(guards.checks, key=lambda check: max(map(self.distances.__getitem__, check.paths))):
             self.check(check)
         for keys, owners in alike.items():
-            self.require(f"all_empty({keys!r}, {self.listed(owners)})")
+            has_any = " or ".join(f"len(owner[{key!r}])" for key in keys)
+            self.lines += [f"for owner in {self.listed(owners)}:", f"    if {has_any}: return False"]
         self.lines.append(f"tensors = {self.listed(tensor.path for tensor in tensors)}")
         if has_state:
             self.require("tensors_fit(*tensors)")

@@ -6,7 +6,6 @@ import collections
 import copy
 import dataclasses
 import importlib
-import itertools
 import math
 import operator
 import sys
@@ -82,12 +81,8 @@ def marks_within(tensor: torch.Tensor, allowed: Mapping[str, Sequence[str]]) -> 
     return all(name in allowed and set(held) <= set(allowed[name]) for name, held in marks_of(tensor).items())
 
 
-def _all_empty(keys: Sequence[str], owners: Sequence[Mapping[str, Any]]) -> bool:
-    return not any(map(len, itertools.chain.from_iterable(map(operator.itemgetter(*keys), owners))))
-
-
 def _all_unmarked(tensors: Sequence[torch.Tensor]) -> bool:
-    return MARKS.isdisjoint(itertools.chain.from_iterable(map(_own_attributes, tensors)))
+    return MARKS.isdisjoint(set().union(*map(_own_attributes, tensors)))
 
 
 def apart(mutated: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
@@ -220,7 +215,6 @@ NAMESPACE: dict[str, Any] = {
     "dict_item": dict_item,
     "dict_version": evaluator.guards.dict_version,
     "marks_within": marks_within,
-    "all_empty": _all_empty,
     "all_unmarked": _all_unmarked,
     "unmarked": MARKS.isdisjoint,
     "inlines_saved_tensor_hooks": inlines_saved_tensor_hooks,

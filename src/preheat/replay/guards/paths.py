@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import re
+import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -29,16 +30,31 @@ def kind_of(value: Any) -> str:
 
 
 @functools.lru_cache(maxsize=8192)
-def _function(template: str, arity: int) -> Callable[..., Any]:
-    # A model has hundreds of these two kinds, and compiling each would be a tenth of a warm start.
-    if arity == 1 and (plain := _PLAIN_STEP.fullmatch(template)):
-        attribute, key = plain.groups()
-        fetch: Callable[[Any], Any] = operator.attrgetter(attribute) if attribute else operator.itemgetter(key)
-        return lambda L, G, B, C, owner: fetch(owner)
+def _plain_step(template: str) -> Callable[[Any], Any] | None:
+    """Returns the getter of an attribute or an item. A model has hundreds, and compiling each would be slow."""
+    if (plain := _PLAIN_STEP.fullmatch(template)) is None:
+        return None
+    attribute, key = plain.groups()
+    return operator.attrgetter(attribute) if attribute else operator.itemgetter(key)
+
+
+@functools.lru_cache(maxsize=8192)
+def _code(template: str, arity: int) -> types.CodeType:
     names = [f"_{index}" for index in range(arity)]
-    source = f"lambda {', '.join(['L', 'G', 'B', 'C', *names])}: {template.format(*names)}"
-    function: Callable[..., Any] = eval(source, helpers.NAMESPACE)
+    return compile(f"lambda {', '.join(['L', 'G', 'B', 'C', *names])}: {template.format(*names)}", "<string>", "eval")
+
+
+@functools.lru_cache(maxsize=8192)
+def _function(template: str, arity: int) -> Callable[..., Any]:
+    function: Callable[..., Any] = eval(_code(template, arity), helpers.NAMESPACE)
     return function
+
+
+def compile_ahead(paths: Sequence[Path]) -> None:
+    """Compiles what fetching the paths will need, and runs none of it."""
+    for path in paths:
+        if _plain_step(path.template) is None:
+            _code(path.template, len(path.parents))
 
 
 class Values:
@@ -49,19 +65,24 @@ class Values:
         self._fetched: dict[int, Any] = {}
 
     def __getitem__(self, index: int) -> Any:
-        if index not in self._fetched:
-            path = self.paths[index]
-            parents = [self._parent(parent) for parent in path.parents]
-            try:
+        if index in self._fetched:
+            return self._fetched[index]
+        path = self.paths[index]
+        parents = tuple(map(self._parent, path.parents))
+        try:
+            if len(parents) == 1 and (step := _plain_step(path.template)):
+                value = step(*parents)
+            else:
                 if not parents and (name := imported_by(path)) in self.importable:
                     helpers.import_module(name)
-                self._fetched[index] = _function(path.template, len(parents))(*self._scopes, *parents)
-            except Exception as error:  # A path can run the user's properties, which can raise anything.
-                raise Unreachable(index) from error
-        return self._fetched[index]
+                value = _function(path.template, len(parents))(*self._scopes, *parents)
+        except Exception as error:  # A path can run the user's properties, which can raise anything.
+            raise Unreachable(index) from error
+        self._fetched[index] = value
+        return value
 
     def _parent(self, index: int) -> Any:
-        value = self[index]
+        value = self._fetched[index] if index in self._fetched else self[index]
         expected = self.paths[index].kind
         if expected and type(value).__name__ != expected and kind_of(value) != expected:
             raise Unreachable(index, kind_of(value))

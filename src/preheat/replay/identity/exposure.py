@@ -6,23 +6,15 @@ Only one of the second kind can be given to ``getattr`` with a computed name.
 from __future__ import annotations
 
 import collections
-import dis
 import types
 from typing import Any
-
-_READS_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Exposure:
     def __init__(self) -> None:
-        self._names_of_values: set[str] = set()
+        self.names_of_values: set[str] = set()
         self._names_of: dict[int, set[str]] = collections.defaultdict(set)
         self.handed_on: set[int] = set()
-
-    def note_step(self, step: dis.Instruction, following: dis.Instruction) -> None:
-        is_load = step.opname.startswith(("LOAD_", "IMPORT_FROM")) and isinstance(step.argval, str)
-        if is_load and (following.opname not in _READS_AN_ATTRIBUTE or following.argval.startswith("__")):
-            self._names_of_values.add(step.argval)
 
     def note_way(self, value: Any, name: str | None) -> None:
         """Notes that code can load the value by this name, or with None, that it can get it in some other way."""
@@ -33,4 +25,4 @@ class Exposure:
                 self._names_of[id(value)].add(name)
 
     def is_handled(self, module: types.ModuleType) -> bool:
-        return id(module) in self.handed_on or not self._names_of_values.isdisjoint(self._names_of[id(module)])
+        return id(module) in self.handed_on or not self.names_of_values.isdisjoint(self._names_of[id(module)])

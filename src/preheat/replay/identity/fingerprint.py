@@ -17,12 +17,12 @@ import math
 import re
 import sys
 import types
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from preheat import lazy
 from preheat.compat import dtensor, dynamo_if_loaded
 from preheat.entry.digest import of_inputs
 from preheat.entry.guards import Parts
@@ -54,8 +54,6 @@ _RESUME_NAME = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _MAX_DEPTH = 24
 
 BUILTINS = frozenset(name for name in vars(builtins) if not name.startswith("_"))
-
-_code_facts: dict[int, tuple[weakref.ref[types.CodeType], str, frozenset[str]]] = {}
 
 
 def module_name(name: object) -> str:
@@ -104,10 +102,8 @@ def code_in_scope(code: types.CodeType, scope: dict[str, Any]) -> str:
     return digest if scope.keys().isdisjoint(used) else " ".join([digest, *sorted(used & scope.keys())])
 
 
+@lazy.per_object
 def _digest_and_builtins(code: types.CodeType) -> tuple[str, frozenset[str]]:
-    known = _code_facts.get(id(code))
-    if known is not None and known[0]() is code:
-        return known[1:]
     layout = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
     names = (code_name(code), code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
     head = (code.co_code, code.co_exceptiontable, layout, names)
@@ -120,7 +116,6 @@ def _digest_and_builtins(code: types.CodeType) -> tuple[str, frozenset[str]]:
         digest = of_inputs(head, constants)
     except ValueError:
         digest = of_inputs(head, [Fingerprinter().of(each) for each in constants])
-    _code_facts[id(code)] = (weakref.ref(code, functools.partial(_code_facts.pop, id(code))), digest, used)
     return digest, used
 
 
@@ -251,6 +246,8 @@ class Fingerprinter:
         self.covered: list[types.CodeType] = []
         # For each fingerprint of untraced code, the code whose globals and cells it covers too.
         self.walked: dict[str, list[types.CodeType]] = {}
+        # For each of torch's or Python's classes that untraced code reaches, the program's functions in it.
+        self.patched: dict[type, dict[str, Any]] = {}
         self._known: dict[tuple[str, int], tuple[Any, str]] = {}
         self._depth = 0
 

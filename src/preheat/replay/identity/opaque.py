@@ -10,12 +10,9 @@ from __future__ import annotations
 import abc
 import contextvars
 import dataclasses
-import dis
 import functools
 import importlib.util
-import itertools
 import logging
-import re
 import sys
 import types
 from typing import Any
@@ -24,7 +21,7 @@ import torch
 
 from preheat.compat import dtensor
 from preheat.errors import NotReplayable
-from preheat.replay.identity import composites, registries, torch_state, triton_kernels
+from preheat.replay.identity import code_reading, composites, registries, torch_state, triton_kernels
 from preheat.replay.identity.contents import contents_of, state_of_named
 from preheat.replay.identity.exposure import Exposure
 from preheat.replay.identity.fingerprint import (
@@ -75,7 +72,6 @@ _TORCH_NAMESPACES = frozenset(
     | {"quantized", "_quantized", "quantized_decomposed", "c10d", "c10d_functional", "_c10d_functional", "fsdp"}
     | {"_c10d_functional_autograd", "_dtensor", "symm_mem", "flex_lib", "export"}
 )
-_FIELD = re.compile(r"\{\w*([.\[][^{}]*)")
 _MAX_OBJECTS = 5000
 
 
@@ -223,11 +219,21 @@ class _Reach:
     def visit_library_class(self, kind: type) -> None:
         """Visits the methods that the program put on one of torch's or Python's classes, and the data that is named."""
         for base in (each for each in kind.__mro__ if not each.__flags__ & IMMUTABLE_TYPE):
+            patched = self.patches_in(base)
             for name, member in list(vars(base).items()):
-                if _is_patch(member):
+                if name in patched:
                     self.visit_all(self.unique(name_of(base), base), {name: member}, only_new=True)
                 elif name in self.names and not name.startswith("__"):
                     self.visit_library_data(name_of(base), name, member)
+
+    def patches_in(self, kind: type) -> dict[str, Any]:
+        """Returns the program's functions in one of torch's or Python's classes, which have hundreds of members."""
+        if kind.__flags__ & IMMUTABLE_TYPE:
+            return {}
+        known = self.fingerprints.patched
+        if kind not in known:
+            known[kind] = {name: held for name, held in list(vars(kind).items()) if _is_patch(held)}
+        return known[kind]
 
     def visit_library_data(self, label: str, name: str, member: Any) -> None:
         """Visits a member of a library that may be state: a table, a logger, or what the program put there."""
@@ -310,7 +316,7 @@ class _Reach:
         self.classes[id(kind)] = kind
         for base in kind.__mro__:
             if _is_library(home_of(base)):
-                members = {name: held for name, held in vars(base).items() if _is_patch(held)}
+                members = self.patches_in(base)
             else:
                 members = {name: held for name, held in vars(base).items() if _is_behaviour(name, held)}
                 members["__class__"] = type(base)
@@ -357,8 +363,6 @@ class _Reach:
             return self.fingerprints.function(function)
         self.visit_all(label, defaults | cells(function) | own)
         for code in nested_code(function.__code__):
-            self.code.append(code)
-            self.names.update(code.co_names, _texts(code))
             self.read_code(label, function, code)
         return self.fingerprints.function(function)
 
@@ -370,7 +374,8 @@ class _Reach:
         for name, held in cells(function).items() if not home_of(function).startswith("preheat.") else ():
             if _is_code(held) or not is_fixed(home_of(held)):
                 self.visit_all(label, {name: held})
-            elif not (is_compiler(home_of(function)) or name in _rebound(function.__code__)):
+            # In torch's wrappers, a cell that is assigned to only notes that they have run.
+            elif not (is_compiler(home_of(function)) or name in code_reading.assigned_cells(function.__code__)):
                 self.found[f"{label}.{name}"] = self.outliner.whole(held, must_know=False)
         for name, held in vars(function).items():
             if not name.startswith("_"):
@@ -381,28 +386,21 @@ class _Reach:
         return self.with_answer(label, self.fingerprints.function(function), answer)
 
     def read_code(self, label: str, function: types.FunctionType, code: types.CodeType) -> None:
-        scope, constants = function.__globals__, []
-        built_in = builtins_of(function)
+        scope, built_in, reading = function.__globals__, builtins_of(function), code_reading.read(code)
         home = self.unique(str(scope.get("__name__")), scope)
-        for step, following in itertools.pairwise(dis.get_instructions(code)):
-            if self.ran is not None:
-                self.exposure.note_step(step, following)
-            is_handled = following.opname != "CONTAINS_OP"
-            self.compares_identity |= following.opname == "IS_OP" and step.opname != "LOAD_CONST"
-            if is_handled and step.opname.startswith("LOAD_") and isinstance(step.argval, str):
-                self.handled.add(step.argval)
-            if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-                constants.append(step.argval)
-                if is_handled and type(step.argval) is frozenset:
-                    self.sets[f"{label}.{code.co_name}.{step.offset}"] = step.argval
-            elif step.opname == "IMPORT_NAME":
-                name = importlib.util.resolve_name("." * constants[-2] + step.argval, scope.get("__package__"))
-                self.visit_import(name, binds_module=constants[-1] is None)
-            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-                if step.argval in scope:
-                    self.visit_all(home, {step.argval: scope[step.argval]}, only_new=True, are_named=True)
-                elif step.argval in built_in:
-                    self.visit_all("builtins", {step.argval: built_in[step.argval]}, only_new=True)
+        self.code.append(code)
+        self.names.update(code.co_names, reading.texts)
+        self.exposure.names_of_values |= reading.used_as_values
+        self.handled |= reading.handled
+        self.compares_identity |= reading.compares_identity
+        self.sets |= {f"{label}.{code.co_name}.{offset}": each for offset, each in reading.handled_sets.items()}
+        for each in reading.outside:
+            if not isinstance(each, str):
+                self.visit_import(importlib.util.resolve_name(each.name, scope.get("__package__")), each.binds_module)
+            elif each in scope:
+                self.visit_all(home, {each: scope[each]}, only_new=True, are_named=True)
+            elif each in built_in:
+                self.visit_all("builtins", {each: built_in[each]}, only_new=True)
 
     def visit_import(self, name: str, binds_module: bool) -> None:
         if not _is_library(name) and name not in sys.modules:
@@ -427,21 +425,6 @@ def _shared_among(literals: dict[str, Any]) -> dict[str, str]:
     return shared
 
 
-def _rebound(code: types.CodeType) -> set[str]:
-    """Returns the cells that the code assigns to. In torch's wrappers those only note that they have run."""
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
-
-
-def _texts(code: types.CodeType) -> list[str]:
-    """Returns the code's strings, and the attributes that any of them reads if it is used as a format."""
-    texts = [text for text in _flat(code.co_consts) if isinstance(text, str)]
-    return texts + [name for text in texts for field in _FIELD.findall(text) for name in re.findall(r"\w+", field)]
-
-
-def _flat(constants: Any) -> list[Any]:
-    return [leaf for it in constants for leaf in (_flat(it) if type(it) in (tuple, frozenset) else [it])]
-
-
 def _is_own(member: Any, module: str) -> bool:
     """Returns False for what a module has only imported."""
     is_definition = isinstance(member, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType)
@@ -449,7 +432,9 @@ def _is_own(member: Any, module: str) -> bool:
 
 
 def _is_patch(member: Any) -> bool:
-    inner = wrapped_functions(member) or [member]
+    if type(member) is types.FunctionType:
+        return not is_fixed(home_of(member))
+    inner = wrapped_functions(member) or ()
     return any(isinstance(each, types.FunctionType) and not is_fixed(home_of(each)) for each in inner)
 
 

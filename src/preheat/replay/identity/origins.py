@@ -52,6 +52,7 @@ def _is_made_for_a_caller(kind: type, module: str) -> bool:
     return held is None if "." in kind.__qualname__ else held is not kind
 
 
+@functools.cache
 def is_fixed(module: str) -> bool:
     """Returns True if the module's source is the same in every process that has the same target."""
     return (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import types
 import weakref
@@ -24,6 +23,7 @@ from preheat.profile.model import FrameId
 from preheat.profile.tally import signature_of
 from preheat.replay import frames
 from preheat.replay.bytecode import original_of
+from preheat.replay.identity.code_reading import assigned_cells
 from preheat.replay.identity.fingerprint import cells, code_digest, literal, name_of
 from preheat.runtime.observe.rehearsers import Rehearsers
 from preheat.runtime.observe.signatures import ArgumentLayout, Parameters, SignatureReader
@@ -71,7 +71,7 @@ class CallCounter:
 
 def _held(code: types.CodeType, values: Mapping[str, Any], constants: bool, depth: int = 0) -> Iterator[Any]:
     """Yields what tells a closure from others of the same code: names, and the code objects of the functions in it."""
-    changing = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"} if constants else ()
+    changing = assigned_cells(code)
     for name in code.co_freevars:
         value: Any = values.get(name)
         value = value.__self__ if type(value) is types.MethodType else value
