@@ -220,3 +220,22 @@ def test_cpp_wrapper_trains_from_stored_code_until_it_is_edited(project):
     assert (warm.served, warm.report["traced"]) == ({"direct_hits": 1}, 0), project.why()
     assert project.cli("ls", "--json").json[0]["requires"] == ["cpp-wrapper"]
     assert project.write(source, version=1).run(on_miss="eager").served == {"eager_fallbacks": 2}
+
+
+def test_kernel_is_asked_of_the_compiler_once_and_before_the_rest_of_its_graph_is_generated(project):
+    project.write("""
+        from torch._inductor.codecache import CppCodeCache
+        from torch._inductor.codegen.cpp import CppScheduling
+        from preheat.record.cpu import precompiled_header
+        precompiled_header.begin = lambda: None
+        torch._inductor.config.compile_threads = 2
+        steps, load, define = [], CppCodeCache.load_async.__func__, CppScheduling.define_kernel
+        CppCodeCache.load_async = classmethod(lambda *a, **k: (steps.append("build"), load(*a, **k))[1])
+        CppScheduling.define_kernel = lambda *a, **k: (steps.append("source"), define(*a, **k))[1]
+        def f(x): return (x.sin() @ x).cos()
+        same(torch.compile(f)(data(4, 4)), f(data(4, 4)))
+        print(*steps)
+    """)
+    run = project.run()
+    assert (run.report["kernels_built"], run.stdout.splitlines()[0]) == (2, "source build source build")
+    assert project.run(compiler=False).served == {"direct_hits": 1}

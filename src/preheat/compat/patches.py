@@ -153,6 +153,9 @@ FINISH_MODULE = _at("torch._inductor.output_code:CompiledFxGraph.post_compile")
 # For one graph's compile, or its load by torch's loader: C++ kernels come from the store.
 LOAD_KERNEL = _at("torch._inductor.codecache:CppPythonBindingsCodeCache.load_pybinding_async")
 
+# For one graph's compile: each C++ kernel's build starts as soon as its source is there.
+DEFINE_KERNEL = _at("torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_kernel")
+
 # For one run of Inductor without a compiler. The first is also how a sandbox hides the compiler.
 FIND_COMPILER = _at("torch._inductor.cpp_builder:cpp_compiler_search")
 IS_GCC = _at("torch._inductor.cpp_builder:is_gcc")

@@ -27,7 +27,7 @@ from preheat.record.graph import split
 from preheat.record.graph.builder import GraphBuilder
 from preheat.record.request import CompileRequest
 from preheat.record.trace import hooks, seen_sizes, steering
-from preheat.replay import bytecode, frames, verdict
+from preheat.replay import bytecode, collector, frames, verdict
 from preheat.replay.identity.fingerprint import Fingerprinter
 from preheat.replay.lookup import Query
 from preheat.store.cache import Cache
@@ -136,7 +136,7 @@ class Compiler:
         frame = query.frame
         containment = Containment()
         builder = GraphBuilder(query, request, containment)
-        with convert_frame.compile_lock:
+        with convert_frame.compile_lock, collector.relaxed():
             with containment.step():
                 # Taken before Dynamo changes any setting for the time of its work.
                 _ = query.ambient, query.options, query.code

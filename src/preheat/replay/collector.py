@@ -1,6 +1,6 @@
-"""Pauses Python's garbage collector during work that makes many small objects at once, such as imports or a bind.
+"""Holds Python's garbage collector back during work that makes many small objects, such as imports or a bind.
 
-They would set off a full collection, which can take longer than the work.
+They would set off full collections, which can take longer than the work.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import gc
 from collections.abc import Iterator
 
 from preheat.process import SharedState
+
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 class _Pause(SharedState):
@@ -42,3 +44,19 @@ def paused() -> Iterator[None]:
         gc.collect(0)
         gc.enable()
         pause.is_on = False
+
+
+@contextlib.contextmanager
+def relaxed() -> Iterator[None]:
+    """Collects less often in the block. This is for a compile, which makes too much garbage for a pause."""
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < _OBJECTS_BETWEEN_COLLECTIONS:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        # Unless the program has set its own meanwhile.
+        if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:
+            gc.set_threshold(usual)

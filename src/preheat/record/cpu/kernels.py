@@ -29,6 +29,9 @@ from preheat.replay.devices.base import Kernel as LoadedKernel
 from preheat.replay.devices.cpu import digest_of, load_kernel
 from preheat.store.cache import Cache
 
+# Waits for a kernel's build, and returns the kernel.
+Pending = Callable[[], LoadedKernel]
+
 _VECTOR_BITS = {"x86-64-v2": 1, "x86-64-v3": 256, "x86-64-v4": 512}
 
 
@@ -120,14 +123,21 @@ class KernelCache:
         self._configured_threads = config.cpp.threads
         self.blobs: dict[ContentDigest, bytes] = {}
         self.built: dict[str, LoadedKernel] = {}
+        self._requested: dict[str, Pending] = {}
 
-    def request(self, source: str, build: Callable[[], Callable[[], LoadedKernel]]) -> Callable[[], LoadedKernel]:
+    def request(self, source: str, build: Callable[[], Pending]) -> Pending:
         flags = {name: repr(value) for name, value in config.get_config_copy().items() if name.startswith("cpp.")}
         flags.pop("cpp.cxx")
         if self.attempt and self.attempt.recipe.threads:
             # The building machine had that count from its cores, so its key held the setting unchanged.
             flags["cpp.threads"] = repr(self._configured_threads)
         key = of_inputs(source, flags, str(cpu_vec_isa.pick_vec_isa()))
+        # A kernel is asked for twice when its build starts early.
+        if key not in self._requested:
+            self._requested[key] = self._stored_or_begun(key, source, build)
+        return self._requested[key]
+
+    def _stored_or_begun(self, key: str, source: str, build: Callable[[], Pending]) -> Pending:
         if (stored := self._stored(key)) is not None:
             self._given.by_source[source] = stored
             return lambda: stored

@@ -96,6 +96,11 @@ class _Header(SharedState):
             self.thread.stop()
 
 
+def is_under_way() -> bool:
+    thread = _Header.get().thread
+    return thread is not None and thread.is_alive()
+
+
 @process.once
 def begin() -> None:
     """Starts the probe and the header. Call it when a compile is likely."""

@@ -31,7 +31,7 @@ from preheat.errors import NotReplayable, StoreError
 from preheat.host import toolchain, unserved
 from preheat.record.account.calls import RealCall
 from preheat.record.containment import Containment
-from preheat.record.cpu import assumptions, kernels, precompiled_header, recipes, vectors
+from preheat.record.cpu import assumptions, early_builds, kernels, precompiled_header, recipes, vectors
 from preheat.record.cpu.assumptions import Assumptions
 from preheat.record.gpu import placement
 from preheat.record.gpu.shelf import GpuShelf
@@ -361,7 +361,7 @@ class _Job:
                 {**(_STORABLE if is_stored else {}), **(_SERIALISABLE if is_serialised else {})}
             ),
             torch._inductor.config.patch(kernels.build_settings(attempt.recipe.label if attempt else "")),
-            attempt.applied() if attempt else contextlib.nullcontext(),
+            attempt.applied() if attempt else early_builds.starting(),
             assumptions.watching(probes=attempt is None and toolchain.has_compiler()) as assumed,
             torch_loader.kernels_from(shelf.request),
             steering.tuning_for(self.hints),

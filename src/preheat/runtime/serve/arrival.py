@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from preheat import lazy
 from preheat.compat import dynamo_if_loaded
 from preheat.compat.evaluator import Frame
-from preheat.replay import frames
+from preheat.replay import collector, frames
 from preheat.replay.lookup import Query
 from preheat.runtime.observe.calls import FrameCalls
 from preheat.runtime.serve.frame_state import FrameState
@@ -32,7 +32,7 @@ class CompileOptions:
     @lazy.attribute
     def compiler(self) -> Compiler:
         """Dynamo, set up with the arguments. Its first use imports Dynamo, and raises for bad arguments."""
-        with Turn.get().changing_torch():
+        with Turn.get().changing_torch(), collector.relaxed():
             dynamo_if_loaded.load()
             from preheat.record.compiler import Compiler
 
