@@ -134,6 +134,84 @@ def use(model, fast):
 """,
         3,
     ),
+    "copy_of_a_view_of_an_input_that_a_later_piece_changes": (
+        """
+def STACK(self, x, state):
+    row = state[0]
+    y = self.through(x)
+    old = torch.zeros_like(row) + row
+    y = self.through(y)
+    state.add_(1)
+    return y + old
+def use(model, fast):
+    with torch.no_grad(): return fast(data(3, 8), state := data(2, 8, seed=1)), state
+""",
+        4,
+    ),
+    "copy_that_the_caller_changes": (
+        """
+def STACK(self, x): return torch.zeros_like(y := self.through(x)) + y
+def use(model, fast):
+    fast(x := data(3, 8).requires_grad_()).add_(1).sum().backward()
+    return x.grad
+""",
+        2,
+    ),
+    "gradients_that_are_turned_on_inside": (
+        """
+def STACK(self, x):
+    with torch.enable_grad(): return self.through(x).view(24)
+def use(model, fast):
+    x = data(3, 8).requires_grad_()
+    with torch.no_grad(): result = fast(x)
+    result.sum().backward()
+    return x.grad
+""",
+        0,
+    ),
+    "gradient_that_is_taken_inside": (
+        """
+if hasattr(torch._dynamo.config, "trace_autograd_ops"): torch._dynamo.config.trace_autograd_ops = True
+def STACK(self, x):
+    energy = (self.through(x) + x * x).sum()
+    return energy + torch.autograd.grad(energy, x, create_graph=True)[0].square().sum()
+def use(model, fast): return fast(data(3, 8).requires_grad_())
+""",
+        0,
+    ),
+    "conjugate_gradient": (
+        f"""
+def STACK(self, x):
+    pair, y = torch.complex(x, x * self.blocks[0].weight[0]), self.through(x)
+    return (pair.conj() * y * 1j).real
+{TRAIN}""",
+        0,
+    ),
+    "custom_backward_that_gives_none": (
+        """
+class Stop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale): return x * scale
+    @staticmethod
+    def backward(ctx, gradient): return gradient, None
+def STACK(self, x, extra):
+    scale = (extra * 0).sqrt()
+    return Stop.apply(self.through(x), scale)
+def use(model, fast):
+    fast(x := data(3, 8).requires_grad_(), extra := data(8).requires_grad_()).sum().backward()
+    return x.grad, extra.grad
+""",
+        None,
+    ),
+    "as_strided_in_a_subgraph": (
+        """
+from torch.utils.checkpoint import checkpoint
+def STACK(self, x):
+    rest, y = x[1:], self.through(x)
+    return y + checkpoint(lambda it: it.as_strided((8,), (1,), 8) * 2, rest, use_reentrant=False)
+""",
+        0,
+    ),
     "layout_that_changes_after_the_blocks": ("def STACK(self, x): return self.through(x[None]).squeeze_(0) * 2", 0),
     "no_repeated_blocks": ("def STACK(self, x): return self.blocks[0](x)", 0),
 }

@@ -87,6 +87,8 @@ class _Joiner:
         hazards.refuse(whole, self.taken, self.outputs)
         # How many pieces take each storage.
         self.takers = collections.Counter(each for it in self.pieces for each in set(map(storage_of, it.inputs)))
+        self._returned_storages = set(map(storage_of, self.outputs))
+        self._changed_storages: set[int] = set()
 
     def join(self) -> Joined:
         used = self.taken.union(self.outputs)
@@ -101,6 +103,7 @@ class _Joiner:
                     known.append(numbers[piece])
                     self._compile(piece, results)
                 self._check_changes(piece, self.joined.compiled[numbers[piece]].assembly.metadata)
+        self._check_gradients(numbers)
         self.joined.code = marshal.dumps(compile(self._source(numbers), "<preheat pieces>", "exec"))
         return self.joined
 
@@ -137,8 +140,28 @@ class _Joiner:
             is_shared = node not in self.whole.inputs or (self.whole.has_grad and self.takers[storage] > 1)
             if use.mutates_metadata or storage is None or storages.count(storage) > 1 or is_shared:
                 raise Indivisible(f"a piece changes {node.name}, which is also reached in another way")
+            self._changed_storages.add(storage)
             inputs = enumerate(self.whole.inputs)
             self.joined.changed_inputs.update(index for index, each in inputs if storage_of(each) == storage)
+
+    def _check_gradients(self, numbers: dict[Piece, int]) -> None:
+        if not self.whole.has_grad:
+            return
+        by_number = [hazards.differentiated_inputs(each.assembly) for each in self.joined.compiled]
+        served = {piece.inputs[index] for piece, number in numbers.items() for index in by_number[number]}
+        left = self.taken.difference(served, self.outputs, self.whole.inputs)
+        if any(getattr(value_of(node), "requires_grad", False) for node in left):
+            raise Indivisible(hazards.GETS_NO_GRADIENT)
+
+    def _must_be_apart(self, result: Node, given: Node) -> bool:
+        """Returns True if it would show that Inductor has handed back a piece's input in the place of a copy."""
+        made, taken = storage_of(result), storage_of(given)
+        if None in (made, taken) or made == taken:
+            return False
+        if taken in self._changed_storages and self.takers[taken] > 1:
+            return True
+        # To autograd it would be a view that the caller may not change.
+        return self.whole.has_grad and given not in self.whole.inputs and made in self._returned_storages
 
     def _source(self, numbers: dict[Piece, int]) -> str:
         """Returns the function that calls the pieces in turn. It drops each value after its last use."""
@@ -148,7 +171,6 @@ class _Joiner:
         def listed(nodes: Sequence[Node]) -> str:
             return f"[{', '.join(map(names.__getitem__, nodes))}]"
 
-        changed = {node for index, node in enumerate(self.whole.inputs) if index in self.joined.changed_inputs}
         lines = [f"{listed(list(self.whole.inputs))} = inputs", "inputs.clear()"]
         for piece in self.pieces:
             results = [piece.own[index] for index in self.joined.compiled[numbers[piece]].results]
@@ -157,8 +179,8 @@ class _Joiner:
             lines.append(f"{listed(results)} = pieces[{numbers[piece]}]({listed(piece.inputs)})")
             for node in (each for each in results if each in self.taken and storage_of(each) is not None):
                 lines.append(f"{names[node]} = dense({names[node]}, {_memory_order(value_of(node))})")
-            for node, given in itertools.product(results, filter(changed.__contains__, piece.inputs)):
-                if self.takers[storage_of(given)] > 1 and storage_of(node) not in (None, storage_of(given)):
+            for node, given in itertools.product(results, piece.inputs):
+                if self._must_be_apart(node, given):
                     lines.append(f"{names[node]} = unshared({names[node]}, {names[given]})")
             lines.append(f"del {listed(spent)}")
         return "\n    ".join(["def run(inputs):", *lines, f"return {listed(self.outputs)}"])

@@ -22,9 +22,9 @@ def _dense(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
-def _unshared(result: torch.Tensor, changed: torch.Tensor) -> torch.Tensor:
-    """Inductor may hand back an input for such as ``x * 1``, and another piece is going to change that input."""
-    return result.clone() if torch._C._is_alias_of(result, changed) else result
+def _unshared(result: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+    """Inductor may hand back an input for such as ``x * 1``, and one of the two is going to be changed."""
+    return result.clone() if torch._C._is_alias_of(result, given) else result
 
 
 def joined(code: bytes, pieces: Sequence[Boxed]) -> Boxed:
