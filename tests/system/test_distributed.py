@@ -171,6 +171,8 @@ SHARDED = """
     %s
     same(results(torch.compile), results(lambda it: it))
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads alive, and one that frees its last tensors while Python ends aborts the process.
+    __import__("time").sleep(0.3)
 """
 
 

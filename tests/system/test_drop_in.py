@@ -142,8 +142,13 @@ def test_switched_off_it_touches_no_store(project, variables):
     assert run.served == {} and not project.store.exists()
 
 
+# On an untested version install() does not watch Inductor. These tests change the version after it has run.
+UNWATCHED = "from preheat.host import unserved; (unwatched := unserved.accounted_for()).__enter__()"
+
+
 def test_untested_torch_is_plain_torch_compile_and_says_so_once(project):
-    project.write("""
+    project.write(f"""
+        {UNWATCHED}
         torch.__version__ = type(torch.__version__)("3.0.0")
         def run(compile): return compile(lambda x: x + 1)(data(4)), compile(lambda x: x + 2)(data(4))
     """)
@@ -153,7 +158,8 @@ def test_untested_torch_is_plain_torch_compile_and_says_so_once(project):
 
 
 def test_untested_python_is_plain_torch_compile_and_says_so_once(project):
-    project.write("""
+    project.write(f"""
+        {UNWATCHED}
         from preheat.compat import version
         version.TESTED_PYTHONS = ((3, 8), (3, 9))
         def run(compile): return compile(lambda x: x + 1)(data(4)), compile(lambda x: x + 2)(data(4))

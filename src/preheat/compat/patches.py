@@ -26,11 +26,13 @@ class Patch(NamedTuple):
     is_added: bool = False
     # The first version of torch that has it. Earlier ones need no such patch.
     since: str = "0"
+    # The first version that needs it no more.
+    until: str = "999"
 
     @property
     def applies(self) -> bool:
         is_installed = importlib.util.find_spec(self.module.partition(".")[0]) is not None
-        return is_installed and bool(importlib.import_module("torch").__version__ >= self.since)
+        return is_installed and bool(self.since <= importlib.import_module("torch").__version__ < self.until)
 
     @property
     def owner(self) -> Any:
@@ -65,11 +67,11 @@ class Patch(NamedTuple):
                 setattr(owner, self.name, original)
 
 
-def _at(place: str, is_added: bool = False, since: str = "0") -> Patch:
+def _at(place: str, is_added: bool = False, since: str = "0", until: str = "999") -> Patch:
     """Reads ``module:name`` or ``module:Class.name``. A class that has had several names is ``New|Old``."""
     module, _, path = place.partition(":")
     classes, _, name = path.rpartition(".")
-    return Patch(module, tuple(filter(None, classes.split("|"))), name, is_added, since)
+    return Patch(module, tuple(filter(None, classes.split("|"))), name, is_added, since, until)
 
 
 # For good, from install(): they send the program's calls to preheat.
@@ -128,7 +130,9 @@ UNWATCHED = {
 }
 
 # For one trace: Dynamo would lose what is assigned to an attribute after a higher-order operator.
-ATTRIBUTE_WRITES = _at("torch._dynamo.variables.dicts:SideEffectsProxyDict.side_effects", is_added=True, since="2.13")
+ATTRIBUTE_WRITES = _at(
+    "torch._dynamo.variables.dicts:SideEffectsProxyDict.side_effects", is_added=True, since="2.12", until="2.15"
+)
 
 # For one trace: they steer which sizes are dynamic, and which the kernels are tuned for.
 RECORD_TENSOR_SIZES = _at("torch._dynamo.variables.builder:record_automatic_dynamic")

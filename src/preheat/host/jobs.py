@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from pathlib import PurePath
@@ -88,3 +89,8 @@ def tag() -> str:
 def is_caching_off() -> bool:
     """Returns True if preheat's setting or torch's turns every cache off."""
     return bool(settings.current().disable or torch_setting("force_disable_caches"))
+
+
+def is_switched_off() -> bool:
+    """Returns True if caching is off, or compiling itself."""
+    return is_caching_off() or "1" in map(os.environ.get, ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"))

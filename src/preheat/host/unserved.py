@@ -73,7 +73,7 @@ def _report(stack: list[FrameType], seconds: float) -> None:
 def _reporting(compile: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compile)
     def compile_fx(*args: Any, **kwargs: Any) -> Any:
-        if _Unserved.get().depth.compiles or jobs.is_caching_off():
+        if _Unserved.get().depth.compiles or jobs.is_switched_off():
             return compile(*args, **kwargs)
         started = time.perf_counter()
         try:

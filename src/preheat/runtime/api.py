@@ -40,13 +40,7 @@ _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no
 
 
 def _is_off(arguments: dict[str, Any]) -> bool:
-    variables = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
-    return bool(
-        jobs.is_caching_off()
-        or arguments.get("disable")
-        or torch.compiler.is_exporting()
-        or any(os.environ.get(name) == "1" for name in variables)
-    )
+    return bool(jobs.is_switched_off() or arguments.get("disable") or torch.compiler.is_exporting())
 
 
 def _left_to_torch(model: Any, arguments: dict[str, Any]) -> str:

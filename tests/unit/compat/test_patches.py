@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import preheat
 from preheat.compat import patches
@@ -14,7 +15,9 @@ ALL = [patch for held in TABLES.values() for patch in (held.values() if isinstan
 
 @pytest.mark.parametrize("patch", ALL, ids=lambda patch: ".".join([*patch.classes[:1], patch.name]))
 def test_patched_place_exists_in_this_torch(patch):
-    if not patch.applies:
+    if torch.__version__ >= patch.until:
+        assert hasattr(patch.owner, patch.name), "torch no longer has its own"
+    elif not patch.applies:
         with pytest.raises((ImportError, AttributeError)):
             getattr(patch.owner, patch.name)
     elif not patch.is_added:
