@@ -86,6 +86,7 @@ _LEFT_ALONE |= {"_efficientzerotensor", "_fused_sdp_choice", "is_pinned", "_pin_
 
 
 # A real kernel is native code. preheat would take one in Python for the program's own, if it ran during a compile.
+# It takes no note of what runs below the module `warnings`, and a report follows lines by a trace function.
 _NATIVE = """
 def as_native(kernel):
     def call(*args, **kwargs):
@@ -97,7 +98,7 @@ def as_native(kernel):
             sys.settrace(tracer)
     return call
 """
-exec(compile(_NATIVE, "<device>", "exec"), _scope := {"sys": sys})
+exec(compile(_NATIVE, "<device>", "exec"), _scope := {"sys": sys, "__name__": "warnings"})
 _as_native = _scope["as_native"]
 
 

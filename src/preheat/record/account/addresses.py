@@ -17,7 +17,8 @@ from torch._dynamo.variables.base import VariableTracker
 
 from preheat.compat import dynamo
 from preheat.errors import NotReplayable
-from preheat.record.account.calls import CallWatcher, OnReturn
+from preheat.record.account.call_events import OnReturn
+from preheat.record.account.calls import CallWatcher
 from preheat.record.account.containers import method_name, program_frame, value_behind
 from preheat.record.guards.paths import BY_ADDRESS
 from preheat.replay.identity.fingerprint import NATIVE_CALLABLES

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
-import sys
 import traceback
 import types
 import weakref
@@ -20,11 +19,11 @@ from typing import Any
 
 import torch
 
-from preheat.compat import dtensor, patches
-from preheat.errors import NotReplayable
+from preheat.compat import dtensor
+from preheat.record.account import call_events
+from preheat.record.account.call_events import Handler, OnReturn
 from preheat.replay.identity.origins import is_fixed, is_standard
 
-OnReturn = Callable[[Any], None]
 # Is given a call's arguments in order, and may return a function that wants the result.
 Hook = Callable[..., OnReturn | None]
 
@@ -69,30 +68,6 @@ def function_of(frame: FrameType) -> types.FunctionType | None:
     return next((it for it in held if type(it) is types.FunctionType and it.__code__ is frame.f_code), None)
 
 
-@contextlib.contextmanager
-def sparing_pure_functions() -> Iterator[None]:
-    """Turns the trace function off within ``patches.UNWATCHED``, since any such function slows Python severalfold.
-
-    Later versions of Python would pay more than they gain, as they rewrite their bytecode at each such change.
-    """
-
-    def unwatched(function: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            prior = sys.gettrace()
-            sys.settrace(None)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                sys.settrace(prior)
-
-        return run
-
-    with contextlib.ExitStack() as stack:
-        for patch in patches.UNWATCHED.values() if sys.version_info < (3, 12) else ():
-            stack.enter_context(patch.replaced(unwatched(getattr(patch.owner, patch.name))))
-        yield
-
-
 def _arguments(frame: FrameType) -> list[Any]:
     code, local = frame.f_code, frame.f_locals
     count = code.co_argcount + code.co_kwonlyargcount
@@ -124,17 +99,13 @@ class CallWatcher:
         # Whether code ran that can tell this process from the other ranks of its job.
         self.has_read_rank = False
         self._is_of_interest = is_of_interest
-        # By id: a code object's hash is computed from all its content, each time.
-        self._handlers: dict[int, Callable[[FrameType], Any] | None] = {}
+        self._events = call_events.listener(self._classify)
+        self.paused = self._events.paused
         self._alive: list[types.CodeType] = []
         self._current: RealCall | None = None
         self._ignored = 0
-        self._has_run = False
-        self._failure: BaseException | None = None
-        self._outer: Any = None
-        self._on_call = self._dispatcher()
         for kind in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
-            self._handlers[id(kind.__call__.__code__)] = self._operator_call
+            self._handle(kind.__call__.__code__, self._operator_call)
 
     def hook(self, function: Any, hook: Hook) -> None:
         """Calls ``hook`` for each call of the function that torch itself makes."""
@@ -142,89 +113,54 @@ class CallWatcher:
         def handle(frame: FrameType) -> Any:
             if self._current or self._ignored:
                 return None
-            on_return = hook(*map(frame.f_locals.get, parameters))
-            return on_return and self._until_return(frame, on_return)
+            return hook(*map(frame.f_locals.get, parameters))
 
         code = inspect.unwrap(function).__code__
         parameters = code.co_varnames[: code.co_argcount]
-        self._alive.append(code)
-        self._handlers[id(code)] = handle
+        self._handle(code, handle)
 
     def ignore_below(self, function: Any) -> None:
-        self._alive.append(function.__code__)
-        self._handlers[id(function.__code__)] = self._ignore
+        self._handle(function.__code__, self._ignore)
+
+    def _handle(self, code: types.CodeType, handler: Handler) -> None:
+        self._alive.append(code)
+        self._events.handle(code, handler)
 
     @property
     def is_in_torch(self) -> bool:
         """Whether this thread is being watched, and is running torch's code for torch's own ends."""
-        return sys.gettrace() is self._on_call and not (self._current or self._ignored)
+        return self._events.is_on and not (self._current or self._ignored)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """A debugger or a coverage tool is set aside meanwhile."""
-        self._outer, self._has_run = sys.gettrace(), False
         # On both sides of the program's own callbacks, which have no part in the result either.
         gc.callbacks[:] = [self._collection_starts, *gc.callbacks, self._collection_ends]
-        sys.settrace(self._on_call)
         try:
-            yield
+            with self._events.listening():
+                yield
         finally:
-            # Python calls no trace function inside another, and removes one that raises.
-            if sys.gettrace() is not self._on_call or not self._has_run:
-                self._failure = self._failure or NotReplayable("a debugger kept preheat from watching the trace")
-            sys.settrace(self._outer)
             gc.callbacks.remove(self._collection_starts)
             gc.callbacks.remove(self._collection_ends)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        prior = sys.gettrace()
-        sys.settrace(self._outer if prior is self._on_call else prior)
-        try:
-            yield
-        finally:
-            sys.settrace(prior)
-
     def check(self) -> None:
         """Raises if some call may have gone unseen."""
-        if self._failure is not None:
-            raise self._failure
+        if self._events.failure is not None:
+            raise self._events.failure
 
     def release(self) -> None:
         self.real_calls.clear()
-        self._handlers.clear()
+        self._events.handlers.clear()
 
     def _collection_starts(self, phase: str, info: Any) -> None:
-        self._ignored += phase == "start" and sys.gettrace() is self._on_call
+        self._ignored += phase == "start" and self._events.is_on
 
     def _collection_ends(self, phase: str, info: Any) -> None:
-        self._ignored -= phase == "stop" and sys.gettrace() is self._on_call
-
-    def _dispatcher(self) -> Callable[[FrameType, str, Any], Any]:
-        handlers, classify = self._handlers, self._classify
-
-        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-            # This runs some million times in a trace, and nearly always finds None.
-            handler = handlers.get(id(frame.f_code), classify)
-            if handler is None:
-                return None
-            try:
-                return handler(frame)
-            except Exception as error:  # Raised here, it would end up inside Dynamo. check() raises it instead.
-                self._failure = self._failure or error
-                return None
-
-        def note_start(frame: FrameType) -> None:
-            self._has_run = True
-
-        # Leaving any ``with`` block of this module passes through it.
-        handlers[id(contextlib._GeneratorContextManager.__exit__.__code__)] = note_start
-        return on_call
+        self._ignored -= phase == "stop" and self._events.is_on
 
     def _classify(self, frame: FrameType) -> Any:
         code, home = frame.f_code, frame.f_globals.get("__name__")
         package = str(home).partition(".")[0]
-        handler: Callable[[FrameType], Any] | None = self._program_call
+        handler: Handler | None = self._program_call
         if package in _BYSTANDERS and is_standard(package):
             handler = self._standard_question if code.co_name == "__repr__" else self._ignore
             if code.co_qualname in _CALLING_NO_OTHERS:
@@ -245,20 +181,8 @@ class CallWatcher:
         else:
             self.has_read_rank |= _reads_rank(code)
         self._alive.append(code)
-        self._handlers[id(code)] = handler
+        self._events.handlers[id(code)] = handler
         return handler and handler(frame)
-
-    def _until_return(self, frame: FrameType, on_return: OnReturn) -> Any:
-        def on_event(frame: FrameType, event: str, result: Any) -> Any:
-            if event == "return":
-                try:
-                    on_return(result)
-                except Exception as error:  # As in on_call.
-                    self._failure = self._failure or error
-            return on_event
-
-        frame.f_trace_lines = False
-        return on_event
 
     def _ignore(self, frame: FrameType) -> Any:
         def end(result: Any) -> None:
@@ -267,7 +191,7 @@ class CallWatcher:
         if self._ignored:
             return None
         self._ignored += 1
-        return self._until_return(frame, end)
+        return end
 
     def _rank_question(self, frame: FrameType) -> None:
         asker = frame.f_back.f_code if frame.f_back else frame.f_code
@@ -305,9 +229,9 @@ class CallWatcher:
         # Dynamo hashes an object only to look for it in tables of its own.
         if _is_interruption(frame, arguments) or (frame.f_code.co_name == "__hash__" and not self.is_in_graph):
             return self._ignore(frame)
-        call, on_event = self._begin(frame, arguments)
+        call, on_return = self._begin(frame, arguments)
         call.frames.setdefault(id(frame.f_code), frame)
-        return on_event
+        return on_return
 
     def _begin(self, frame: FrameType, arguments: list[Any]) -> tuple[RealCall, Any]:
         def end(result: Any) -> None:
@@ -316,4 +240,4 @@ class CallWatcher:
         given = (*arguments, *map(frame.f_locals.get, frame.f_code.co_freevars))
         key = (id(frame.f_code), self.is_in_graph, *(it if type(it) is str else id(it) for it in given))
         call = self._current = self.real_calls.setdefault(key, RealCall(frame, arguments, self.is_in_graph))
-        return call, self._until_return(frame, end)
+        return call, end

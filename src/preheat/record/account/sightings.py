@@ -29,7 +29,8 @@ from preheat.compat.evaluator import Frame
 from preheat.errors import NotReplayable
 from preheat.record.account import changes, containers, static_inputs
 from preheat.record.account.addresses import Addresses
-from preheat.record.account.calls import CallWatcher, OnReturn, sparing_pure_functions
+from preheat.record.account.call_events import OnReturn, sparing_pure_functions
+from preheat.record.account.calls import CallWatcher
 from preheat.record.account.containers import ContainerUses
 from preheat.record.containment import Containment
 from preheat.replay.identity.fingerprint import literal
@@ -337,7 +338,7 @@ def watching(frame: Frame, containment: Containment, on_attempt: Callable[[Sight
     def reading(note: Callable[[ContainerUses, Any, FrameType], None]) -> property:
         def on_read(tracker: Any, reader: FrameType) -> None:
             if current and current[0].calls.is_in_torch:
-                with current[0].calls.paused(), containment.step():
+                with current[0].calls.paused(briefly=True), containment.step():
                     note(current[0].containers, tracker, reader)
 
         return containers.watched_items(on_read)

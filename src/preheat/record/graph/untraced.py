@@ -51,9 +51,14 @@ class UntracedCode:
             yield
             return
         calls = CallWatcher()
-        # Generating code takes longest, and calls nothing of the program's.
-        generate = calls.paused()(GraphLowering.compile_to_module)
-        with patches.GENERATE_CODE.replaced(generate), calls.watching():
+        generate = GraphLowering.compile_to_module
+
+        def generating(*args: Any, **kwargs: Any) -> Any:
+            # Generating code takes longest, and calls nothing of the program's.
+            with calls.paused():
+                return generate(*args, **kwargs)
+
+        with patches.GENERATE_CODE.replaced(generating), calls.watching():
             yield
         was_covered, self.is_covered = self.is_covered, False
         with self._containment.step():
