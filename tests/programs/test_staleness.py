@@ -162,7 +162,7 @@ def test_what_the_code_asks_of_a_tensor_is_checked_on_every_call(project):
     assert project.run(VERSION=1).served == {"direct_hits": 1, "compiles": 1}
 
 
-@pytest.mark.skipif(torch.__version__.startswith("2.15."), reason="Dynamo gives up on vars() of such an object")
+@pytest.mark.skipif("2.14" <= torch.__version__ < "2.16", reason="Dynamo gives up on vars() of such an object")
 def test_watching_a_trace_leaves_the_debugger_and_keeps_no_input_alive(project):
     run = project.write("""
         import gc, weakref

@@ -94,7 +94,9 @@ def test_builder_mends_the_miss_of_a_server_that_has_no_compiler(example, empty_
             assert not is_compiled
             assert service.until_compiled("hello") == pytest.approx(answer, abs=1e-5)
             assert service.count("direct_hit") == 2 and service.count("graph_hit") == 0
-        said = [next(builder.stderr) for _ in range(4)]
+        # A CUDA build of torch says so when it finds no GPU.
+        own = (line for line in builder.stderr if "No CUDA runtime" not in line)
+        said = [next(own) for _ in range(4)]
         assert "building 1 missed call" in said[0] and "ids=[5]: compiled" in said[2] and "watching again" in said[3]
     finally:
         builder.terminate()
