@@ -1,6 +1,6 @@
 """Reads the entries that this job has used before, on a thread, while the program is still loading its model.
 
-It only reads and decodes, so it needs no trust in the store. A lookup still decides which entry is used.
+It reads, decodes and compiles, and runs nothing, so it needs no trust in the store. A lookup still picks the entry.
 """
 
 from __future__ import annotations

@@ -33,14 +33,13 @@ def _probe() -> None:
 
 
 class Listener(abc.ABC):
-    """``handlers`` has one for each known code object, or None if it is of no interest. ``unknown`` takes the rest."""
+    """``handlers`` has one for each known code object, or None if it is of no interest."""
 
-    def __init__(self, unknown: Handler) -> None:
+    def __init__(self) -> None:
         # By id: a code object's hash is computed from all its content, each time.
         self.handlers: dict[int, Handler | None] = {}
         # Why some call may have gone unseen. Raised from a handler, an error would end up inside Dynamo.
         self.failure: BaseException | None = None
-        self._unknown = unknown
         self._has_run = False
         self._outer: Any = None
         self.handlers[id(_probe.__code__)] = self._started
@@ -63,17 +62,14 @@ class Listener(abc.ABC):
     def listening(self) -> Iterator[None]:
         """A debugger or a coverage tool is set aside meanwhile."""
         self._outer, self._has_run = sys.gettrace(), False
-        try:
-            with self._on():
-                _probe()
-                try:
-                    yield
-                finally:
-                    # Python reports no call inside a trace function, and removes one that raises.
-                    if not (self._has_run and self.is_on):
-                        self.failure = self.failure or NotReplayable(_NOT_WATCHED)
-        finally:
-            sys.settrace(self._outer)
+        with self._on():
+            _probe()
+            try:
+                yield
+            finally:
+                # Python reports no call inside a trace function, and removes one that raises.
+                if not (self._has_run and self.is_on):
+                    self.failure = self.failure or NotReplayable(_NOT_WATCHED)
 
     def _started(self, frame: FrameType) -> None:
         self._has_run = True
@@ -97,7 +93,7 @@ def _traced_by(function: Any) -> Iterator[None]:
 
 class _ByTraceFunction(Listener):
     def __init__(self, unknown: Handler) -> None:
-        super().__init__(unknown)
+        super().__init__()
         handlers = self.handlers
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
@@ -181,7 +177,7 @@ class _ByMonitoring(Listener):
     callbacks: dict[str, Callable[..., Any]]
 
     def __init__(self, unknown: Handler) -> None:
-        super().__init__(unknown)
+        super().__init__()
         self._thread: int | None = None
         self._waiting: dict[FrameType, OnReturn] = {}
         handlers, waiting, no_more = self.handlers, self._waiting, _monitoring.DISABLE
@@ -234,10 +230,9 @@ class _ByMonitoring(Listener):
 
     @contextlib.contextmanager
     def _on(self) -> Iterator[None]:
-        sys.settrace(None)
         self._thread = threading.get_ident()
         try:
-            with _Tool.get().handed_to(self):
+            with _traced_by(None), _Tool.get().handed_to(self):
                 yield
         finally:
             self._thread = None
@@ -262,6 +257,7 @@ class _ByMonitoring(Listener):
 
 
 def listener(unknown: Handler) -> Listener:
+    """``unknown`` is the handler of all code that has none yet."""
     return (_ByMonitoring if _monitoring and _Tool.get().claim() else _ByTraceFunction)(unknown)
 
 

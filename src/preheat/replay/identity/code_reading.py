@@ -62,7 +62,7 @@ def read(code: types.CodeType) -> Reading:
 
 @lazy.per_object
 def assigned_cells(code: types.CodeType) -> frozenset[str]:
-    # Each instruction has two bytes. Looking at those first is a hundred times quicker than decoding them.
+    # Each instruction has two bytes. Looking at those first spares most code the decoding.
     if dis.opmap["STORE_DEREF"] not in code.co_code[::2]:
         return frozenset()
     return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF")

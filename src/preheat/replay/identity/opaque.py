@@ -432,9 +432,7 @@ def _is_own(member: Any, module: str) -> bool:
 
 
 def _is_patch(member: Any) -> bool:
-    if type(member) is types.FunctionType:
-        return not is_fixed(home_of(member))
-    inner = wrapped_functions(member) or ()
+    inner = wrapped_functions(member) or [member]
     return any(isinstance(each, types.FunctionType) and not is_fixed(home_of(each)) for each in inner)
 
 
