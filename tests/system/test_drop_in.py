@@ -222,6 +222,45 @@ def test_replayed_entry_checks_every_later_call(project):
     assert run.served == {"direct_hits": 1, "eager_fallbacks": 5} and run.report["eager_calls"] == 6
 
 
+def test_replayed_entry_checks_each_layer_at_every_later_call(project):
+    project.write("""
+        def edit(layer, kind):
+            match kind:
+                case 0: layer[0].register_forward_hook(lambda module, args, out: out + 1)
+                case 1: layer.register_forward_pre_hook(lambda module, args: args[0] * 2)
+                case 2: layer[0].forward = torch.tanh
+                case 3: layer[0].weight.data = layer[0].weight.data.t()
+                case 4: layer[0].bias = None
+                case 5: layer[1].negative_slope = 0.5
+                case 6: layer[1].__class__ = nn.ReLU
+                case 7: layer.append(nn.Tanh())
+        def build(): return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(float("0.1"))) for _ in "abc"))
+        fast, x = torch.compile(lambda model, x: model(x)), data(2, 4)
+        same(fast(model := build(), x), model(x))
+        for kind in range(8 * VERSION):
+            for place in range(3):
+                same(fast(model := build(), x), model(x))
+                edit(model[place], kind)
+                same(fast(model, x), model(x))
+    """).run()
+    run = project.run(VERSION=1, compiler=False, on_miss="eager")
+    assert (run.report["compiled_calls"], run.report["eager_calls"]) == (25, 24)
+
+
+@pytest.mark.parametrize(("is_static", "eager_calls"), [(True, 0), (False, 1)])
+def test_mark_on_a_parameter_counts_where_a_trace_would_read_it(project, is_static, eager_calls):
+    project.write(f"""
+        torch._dynamo.config.force_parameter_static_shapes = {is_static}
+        fast, weight = torch.compile(lambda weight: weight * 2), nn.Parameter(data(4))
+        same(fast(weight), weight * 2)
+        if VERSION:
+            torch._dynamo.mark_dynamic(weight, 0)
+            same(fast(weight), weight * 2)
+    """).run()
+    run = project.run(VERSION=1, compiler=False, on_miss="eager")
+    assert (run.served["direct_hits"], run.report["eager_calls"]) == (1, eager_calls)
+
+
 def test_replayed_entry_keeps_no_model_alive(project):
     project.write("""
         import gc, weakref

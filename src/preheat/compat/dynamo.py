@@ -69,6 +69,12 @@ def guard_subject(guard: Any) -> tuple[Any, Mapping[str, Any]]:
     return subject.base, {"attr": "__code__" if isinstance(subject, source.CodeSource) else subject.member}
 
 
+def keeps_parameters_static() -> bool:
+    """Returns whether a trace takes the sizes of an ``nn.Parameter`` as they are, without reading its marks."""
+    is_named = torch.compiler.config.dynamic_sources or torch.compiler.config.unbacked_sources
+    return bool(torch._dynamo.config.force_parameter_static_shapes and not is_named)
+
+
 def looked_up_key(method: types.FrameType) -> Any:
     """Returns the tracker of the key that a running method of a dict's tracker looks up, or None."""
     key: Any = method.f_locals.get("key")

@@ -96,18 +96,40 @@ def test_wrong_argument_is_found_before_any_layer_is_read():
     assert checker(stored)({"model": model, "flag": False}) is False and model.reads == []
 
 
-@pytest.mark.parametrize("filled", [None, (0, "before"), (1, "after")])
-def test_each_of_the_tables_that_are_checked_together_must_be_empty(filled):
-    paths, checks, layers = [local("layers")], [], [{"before": {}, "after": {}} for _ in range(2)]
-    for index in range(2):
-        owner = len(paths)
-        paths.append(Path(f"{{0}}[{index}]", (0,)))
-        for name in ("before", "after"):
-            paths += [Path(f"{{0}}[{name!r}]", (owner,)), Path("len({0})", (len(paths),))]
-            checks.append(Check((len(paths) - 1,), test="{0} == 0"))
-    if filled:
-        layers[filled[0]][filled[1]]["hook"] = print
-    assert checker(guards(*paths, checks=checks))({"layers": layers}) is (filled is None)
+@pytest.mark.parametrize(
+    ("name", "table", "passes"),
+    [("_forward_hooks", {}, True), ("_forward_hooks", {0: print}, False), ("rows", [], True), ("rows", None, False)],
+)
+def test_table_that_was_empty_must_be_empty(name, table, passes):
+    paths = [local("state"), Path(f"{{0}}[{name!r}]", (0,)), Path("len({0})", (1,))]
+    assert checker(guards(*paths, checks=[Check((2,), test="{0} == 0")]))({"state": {name: table}}) is passes
+
+
+def deep_model(depth):
+    """Returns the paths and checks of a model with numbered layers and a head, and a model that passes them."""
+    paths, checks = [local("model"), Path("{0}['_modules']", (0,))], []
+    for name in (*map(str, range(depth)), "head"):
+        layer = len(paths)
+        paths += [Path(f"{{0}}[{name!r}]", (1,)), Path("{0}['v0']", (layer,)), Path("{0}.ab", (layer + 1,))]
+        checks += [Check((layer,), test="len({0}) == 1"), Check((layer + 2,), test="0 < {0} <= {0}")]
+    return paths, checks, {"_modules": {name: {"v0": Watched()} for name in (*map(str, range(depth)), "head")}}
+
+
+def test_wrong_head_is_found_before_any_numbered_layer_is_read():
+    paths, checks, model = deep_model(3)
+    model["_modules"]["head"]["more"] = 1
+    assert checker(guards(*paths, checks=checks))({"model": model}) is False
+    assert not any(layer["v0"].reads for layer in model["_modules"].values())
+
+
+def test_every_layer_is_checked_although_they_share_their_variables():
+    paths, checks, model = deep_model(300)
+    check = checker(guards(*paths, checks=checks))
+    assert check.__code__.co_nlocals < 10 and check({"model": model}) is True
+    for layer in model["_modules"].values():
+        kept, layer["v0"] = layer["v0"], types.SimpleNamespace(ab=0)
+        assert check({"model": model}) is False
+        layer["v0"] = kept
 
 
 @pytest.mark.parametrize(("dimensions", "passes"), [(None, True), ({0}, True), ({1}, False), ({0, 1}, False)])

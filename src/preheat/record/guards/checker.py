@@ -1,18 +1,20 @@
 """Writes an entry's per-call checks as one Python function.
 
-torch's C++ guard tree cannot be built without importing Dynamo. This is straight-line Python that fetches each path
-once, and groups the checks that every layer repeats into loops. The function's globals are the helpers,
-``G``, ``B``, one ``k<n>`` per pin, and two tensor checks.
+It is straight-line Python that fetches each path once. Its globals are the helpers, ``G``, ``B``, one ``k<n>`` per pin,
+and two tensor checks. torch's C++ guard tree would import Dynamo, and is no faster for the same checks.
 """
 
 from __future__ import annotations
 
 import collections
+import heapq
 import marshal
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
-from preheat.entry.guards import Check, Guards, Hold
+from preheat.entry.guards import Check, Guards, Hold, Path
+from preheat.replay.identity.outline import HOOK_TABLES
 
 _PIN_TESTS = {
     Hold.VALUE: "{0} is {k} or same({0}, {k})",
@@ -21,26 +23,63 @@ _PIN_TESTS = {
     Hold.VERSION: "dict_version({0}) == {k}",
     Hold.CONTEXT: "{k}({0})",
 }
-_ITEM = re.compile(r"\{0\}\['(\w+)'\]")
+_HOOKS = frozenset(f"{{0}}[{name!r}]" for name in HOOK_TABLES)
+_NUMBERED = re.compile(r"'\d+'")
+# Stands for a path's variable until it has a name. No source text can hold a NUL.
+_UNNAMED = re.compile("\0(\\d+)\0")
+
+
+class _Distance(NamedTuple):
+    """How far a path leads from the arguments. What is nearest is what tells one variant of a frame from another."""
+
+    # The path of the outermost numbered layer that it leads through, or -1. One such block is done before the next.
+    block: int
+    layers: int
+    starts_outside: bool
+
+
+def _distances(paths: list[Path]) -> list[_Distance]:
+    found: list[_Distance] = []
+    for index, path in enumerate(paths):
+        start = _Distance(-1, 0, not path.template.startswith("L["))
+        block, layers, starts_outside = max((found[parent] for parent in path.parents), default=start)
+        is_layer = any("_modules" in paths[parent].template for parent in path.parents)
+        if block < 0 and is_layer and _NUMBERED.search(path.template):
+            block = index
+        found.append(_Distance(block, layers + ("_modules" in path.template), starts_outside))
+    return found
+
+
+def _with_names(lines: list[str]) -> list[str]:
+    """Names the variables, and uses a name again once its value is done with. Python is quicker with the first 256."""
+    last_lines = {path: number for number, line in enumerate(lines) for path in _UNNAMED.findall(line)}
+    names: dict[str, int] = {}
+    free: list[int] = []
+
+    def name(found: re.Match[str]) -> str:
+        if found[1] not in names:
+            names[found[1]] = heapq.heappop(free) if free else len(names)
+        return f"v{names[found[1]]}"
+
+    named = []
+    for number, line in enumerate(lines):
+        named.append(_UNNAMED.sub(name, line))
+        for path in set(_UNNAMED.findall(line)):
+            if last_lines[path] == number:
+                heapq.heappush(free, names.pop(path))
+    return named
 
 
 class _Writer:
-    def __init__(self, guards: Guards) -> None:
+    def __init__(self, guards: Guards, never_dynamic: Collection[int]) -> None:
         self.guards = guards
+        self.never_dynamic = never_dynamic
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
         self.written: set[Check] = set()
+        self.tensors = {tensor.path for tensor in guards.tensors}
         self.uses = collections.Counter(parent for path in guards.paths for parent in path.parents)
-        self.uses.update(
-            tensor.path for tensor in guards.tensors for _ in range(1 + bool(tensor.is_argument or tensor.marks))
-        )
         self.type_checks: dict[int, Check] = {}
-        # For each path: how many layers it leads through, and whether it starts outside the frame's own variables.
-        self.distances: list[tuple[int, bool]] = []
-        for path in guards.paths:
-            start = (0, not path.template.startswith("L["))
-            layers, is_outside = max((self.distances[parent] for parent in path.parents), default=start)
-            self.distances.append((layers + ("_modules" in path.template), is_outside))
         for check in (*guards.checks, *guards.shapes):
             self.uses.update(
                 path for n, path in enumerate(check.paths) for _ in range(self.test(check).count(f"{{{n}}}"))
@@ -59,10 +98,10 @@ class _Writer:
         if index not in self.names:
             path = self.guards.paths[index]
             fetch = path.template.format(*map(self.value, path.parents))
-            if self.uses[index] < 2:
+            if self.uses[index] < 2 and index not in self.tensors:
                 return f"({fetch})"
-            self.names[index] = f"v{index}"
-            self.lines.append(f"v{index} = {fetch}")
+            self.names[index] = f"t{index}" if index in self.tensors else f"\0{index}\0"
+            self.lines.append(f"{self.names[index]} = {fetch}")
             # The type is checked before anything is fetched from a value, as in Dynamo.
             if index in self.type_checks:
                 self.check(self.type_checks[index])
@@ -72,10 +111,21 @@ class _Writer:
         if check in self.written:
             return
         self.written.add(check)
-        if check.test == "{0} == False" and self.guards.paths[check.paths[0]].template.endswith(" in {0}"):
-            self.lines.append(f"if {self.value(check.paths[0])}: return False")
+        if (flaw := self.must_be_false(check)) is not None:
+            self.lines.append(f"if {self.value(flaw)}: return False")
         else:
             self.require(self.test(check).format(*map(self.value, check.paths)))
+
+    def must_be_false(self, check: Check) -> int | None:
+        """Returns the path whose truth alone fails the check, if there is one."""
+        if len(check.paths) != 1:
+            return None
+        path = self.guards.paths[check.paths[0]]
+        if check.test == "{0} == False" and path.template.endswith(" in {0}"):
+            return check.paths[0]
+        # A module's call asks no more of its tables of hooks.
+        is_empty = check.test == "{0} == 0" and path.template == "len({0})"
+        return path.parents[0] if is_empty and self.guards.paths[path.parents[0]].template in _HOOKS else None
 
     def require(self, test: str) -> None:
         self.lines.append(f"if not ({test}): return False")
@@ -83,46 +133,34 @@ class _Writer:
     def listed(self, paths: Iterable[int]) -> str:
         return f"({''.join([f'{self.value(path)}, ' for path in paths])})"
 
-    def empty_tables(self) -> dict[int, dict[str, Check]]:
-        """Returns the checks that an item of a dict is empty, by the dict's path and the key. Most are on hooks."""
-        paths, found = self.guards.paths, collections.defaultdict[int, dict[str, Check]](dict)
-        for check in self.guards.checks:
-            if check.test == "{0} == 0" and (length := paths[check.paths[0]]).template == "len({0})":
-                item = paths[length.parents[0]]
-                if key := _ITEM.fullmatch(item.template):
-                    found[item.parents[0]][key[1]] = check
-        return {owner: checks for owner, checks in found.items() if len(checks) > 1}
-
     def write(self) -> str:
         guards, tensors = self.guards, self.guards.tensors
-        arguments = [tensor for tensor in tensors if tensor.is_argument]
-        has_state = len(arguments) < len(tensors)
-        # What is nearest to the arguments comes first: it is what tells one variant of a frame from another.
+        arguments = [tensor.path for tensor in tensors if tensor.is_argument]
         if arguments:
-            self.require(f"arguments_fit{self.listed(tensor.path for tensor in arguments)}")
+            self.require(f"arguments_fit{self.listed(arguments)}")
         for check in guards.shapes:
             self.check(check)
-        alike = collections.defaultdict(list)
-        for owner, checks in self.empty_tables().items():
-            alike[tuple(sorted(checks))].append(owner)
-            self.written.update(checks.values())
-        for check in sorted(guards.checks, key=lambda check: max(map(self.distances.__getitem__, check.paths))):
-            self.check(check)
-        for keys, owners in alike.items():
-            has_any = " or ".join(f"len(owner[{key!r}])" for key in keys)
-            self.lines += [f"for owner in {self.listed(owners)}:", f"    if {has_any}: return False"]
-        self.lines.append(f"tensors = {self.listed(tensor.path for tensor in tensors)}")
-        if has_state:
-            self.require("tensors_fit(*tensors)")
-        marked = [f"marks_within({self.value(each.path)}, {each.marks!r})" for each in tensors if each.marks]
-        unmarked = self.listed(each.path for each in tensors if not each.marks) if marked else "tensors"
-        self.require(" and ".join([f"all_unmarked({unmarked})", *marked]))
-        body = "\n        ".join(self.lines)
-        return (
-            f"def check(L):\n    try:\n        {body}\n    except Exception:\n        return False\n    return True\n"
-        )
+        distances = _distances(guards.paths)
+        steps: list[tuple[_Distance, Check | int]]
+        steps = [(max(map(distances.__getitem__, check.paths)), check) for check in guards.checks]
+        steps += [(distances[each.path], each.path) for each in tensors if distances[each.path].block >= 0]
+        for _, step in sorted(steps, key=lambda it: it[0]):
+            if isinstance(step, Check):
+                self.check(step)
+            else:
+                self.value(step)
+        if len(arguments) < len(tensors):
+            self.require(f"tensors_fit{self.listed(tensor.path for tensor in tensors)}")
+        if unmarked := [it.path for it in tensors if not it.marks and it.path not in self.never_dynamic]:
+            self.require(f"all_unmarked({self.listed(unmarked)})")
+        for tensor in tensors:
+            if tensor.marks:
+                self.require(f"marks_within({self.value(tensor.path)}, {tensor.marks!r})")
+        body = "\n        ".join(_with_names([*self.lines, "return True"]))
+        return f"def check(L):\n    try:\n        {body}\n    except Exception:\n        return False\n"
 
 
-def compile_checks(guards: Guards) -> bytes:
-    module = compile(_Writer(guards).write(), "<preheat guards>", "exec")
+def compile_checks(guards: Guards, never_dynamic: Collection[int] = ()) -> bytes:
+    """``never_dynamic`` are the paths of tensors whose ``mark_dynamic`` marks a trace would not read."""
+    module = compile(_Writer(guards, never_dynamic).write(), "<preheat guards>", "exec")
     return marshal.dumps(next(constant for constant in module.co_consts if hasattr(constant, "co_code")))

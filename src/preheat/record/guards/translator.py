@@ -77,6 +77,7 @@ class Translator:
         # What a reader must know to use the entry.
         self.requires: set[str] = set()
         self._identified: set[int] = set()
+        self._never_dynamic: set[int] = set()
         self._pin_numbers: dict[object, int] = {}
         self._ordered = list(ordered)
 
@@ -93,7 +94,7 @@ class Translator:
             names=sorted(self.outliner.names),
             import_statements=self.import_statements,
         )
-        return structs.replace(guards, compiled=compile_checks(guards))
+        return structs.replace(guards, compiled=compile_checks(guards, self._never_dynamic))
 
     def secrets(self) -> list[bytes]:
         """Environment values that the code read. They are stored as digests, and must not turn up elsewhere."""
@@ -235,6 +236,8 @@ class Translator:
             return
         # TensorGuards checks the type on each call. This checks, once, what the type's methods do.
         self.fact(self.table.add("type({0})", path), Probe.CLASS)
+        if type(tensor) is torch.nn.Parameter and dynamo.keeps_parameters_static():
+            self._never_dynamic.add(path)
         spelling = expression(self.table.paths, path)
         is_state = isinstance(tensor, torch.nn.Parameter) or _IN_A_MODULE.search(spelling)
         self.tensors[id(tensor)] = TensorCheck(

@@ -42,6 +42,8 @@ def same(live: Any, bound: Any) -> bool:
     kind = type(bound)
     if type(live) is not kind:
         return False
+    if kind is float and live == bound != 0:
+        return True
     if kind is float or kind is complex:
         return repr(live) == repr(bound)
     if kind is tuple or kind is list:

@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -110,6 +110,15 @@ def has_sizes(value: Any) -> bool:
     )
 
 
+class _Visit(NamedTuple):
+    source: str
+    fetch: str
+    value: Any
+    depth: int = 0
+    in_object: bool = False
+    route: tuple[str, ...] = ()
+
+
 class ArgumentLayout:
     """Where one kind of call keeps its inputs."""
 
@@ -120,17 +129,21 @@ class ArgumentLayout:
         self.values: list[Any] = []
         self._lines = [f"if len(args) != {len(args)} or len(kwargs) != {len(kwargs)}: return"]
         self._reads: list[str] = []
+        # By source: the lines that lead to it alone, and then what reads its sizes or its number.
+        self._routes: dict[str, tuple[tuple[str, ...], str]] = {}
         self._scope: dict[str, Any] = {"layout": self, "attribute": object.__getattribute__, "has_sizes": has_sizes}
         self._scope |= {"strided": torch.strided, "usable": _usable}
         # Breadth first, so that one large argument does not use up the budget.
-        waiting = [(parameters.source(i), f"args[{i}]", it, 0, False) for i, it in enumerate(args)]
-        waiting += [(parameters.source(name), f"kwargs[{name!r}]", kwargs[name], 0, False) for name in sorted(kwargs)]
-        for number, (source, fetch, value, depth, in_object) in enumerate(itertools.islice(waiting, _MAX_VISITS)):
+        waiting = [_Visit(parameters.source(i), f"args[{i}]", it) for i, it in enumerate(args)]
+        waiting += [_Visit(parameters.source(name), f"kwargs[{name!r}]", kwargs[name]) for name in sorted(kwargs)]
+        for number, visit in enumerate(itertools.islice(waiting, _MAX_VISITS)):
+            source, fetch, value, depth, in_object, route = visit
             if len(self.sources) == _MAX_INPUTS:
                 break
             name = f"v{number}"
             self._scope[f"t{number}"] = type(value)
             self._lines += [f"{name} = {fetch}", f"if type({name}) is not t{number}: return"]
+            route += tuple(self._lines[-2:])
             is_tensor = has_sizes(value)
             if is_tensor:
                 self._lines.append(f"if {name}.layout is not strided: return")
@@ -139,13 +152,13 @@ class ArgumentLayout:
                     self.sources.append((source, is_tensor))
                     self.values.append(value)
                     self._reads.append(f"{name}.shape, {name}.stride()" if is_tensor else f"usable({name})")
+                    self._routes[source] = route, f"{name}.shape" if is_tensor else name
             elif issubclass(type(value), torch.Tensor):
                 self._lines.append(f"if has_sizes({name}): return")
             elif depth < MAX_DEPTH and len(waiting) < _MAX_VISITS:
                 for child, inner in self._inside(name, value, _MAX_VISITS - len(waiting)):
-                    waiting.append(
-                        (child.source(source), inner, child.value, depth + 1, in_object or child.is_attribute)
-                    )
+                    is_inside = in_object or child.is_attribute
+                    waiting.append(_Visit(child.source(source), inner, child.value, depth + 1, is_inside, route))
 
     def _inside(self, name: str, value: Any, room: int) -> Iterator[tuple[Child, str]]:
         base, first = container_type(value), next(children(value, 1), None)
@@ -177,9 +190,17 @@ class ArgumentLayout:
 
     def reader(self) -> Callable[[Any, Any], Reading | None]:
         """Returns a function that reads a call with this layout, and gives None for any other."""
-        body = "\n        ".join([*self._lines, f"return (layout, {', '.join(self._reads)})"])
+        return self._function(self._lines, ["layout", *self._reads])
+
+    def glance(self, sources: Sequence[str]) -> Callable[[Any, Any], tuple[Any, ...] | None]:
+        """Returns a function that reads only the sizes or numbers of these sources, or gives None if it cannot."""
+        routes = [self._routes[source] for source in sources]
+        return self._function(dict.fromkeys(line for lines, _ in routes for line in lines), [it for _, it in routes])
+
+    def _function(self, lines: Iterable[str], results: Sequence[str]) -> Callable[[Any, Any], tuple[Any, ...] | None]:
+        body = "\n        ".join([*lines, f"return ({', '.join(results)},)"])
         exec(f"def read(args, kwargs):\n    try:\n        {body}\n    except Exception:\n        return", self._scope)
-        read: Callable[[Any, Any], Reading | None] = self._scope["read"]
+        read: Callable[[Any, Any], tuple[Any, ...] | None] = self._scope["read"]
         return read
 
     def signature(self, reading: Reading) -> Signature:

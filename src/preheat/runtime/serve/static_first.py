@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from preheat.compat import evaluator
 from preheat.compat.evaluator import Frame, Verdict
@@ -18,17 +21,26 @@ from preheat.profile.histogram import Shape, Signature
 from preheat.profile.tally import Reading, signature_of
 from preheat.replay import verdict
 from preheat.replay.lookup import Candidate, Candidates
-from preheat.runtime.observe.signatures import Parameters, SignatureReader
+from preheat.runtime.observe.signatures import ArgumentLayout, Parameters, SignatureReader
 
 _MAX_REMEMBERED = 4096
+_MAX_GLANCES = 8
+
+
+def _telling(seen_sizes: Mapping[str, str], signature: Signature) -> tuple[str, Any] | None:
+    """Returns a source in which a call differs from what a variant saw, with the sizes or number that it saw."""
+    for source, value in signature:
+        if source in seen_sizes:
+            scalar, size, _ = json.loads(seen_sizes[source])
+            if isinstance(value, Shape) and size != list(value.sizes):
+                return source, tuple(size) if type(size) is list else size
+            if not isinstance(value, Shape) and scalar != value:
+                return source, scalar
+    return None
 
 
 def _is_for(seen_sizes: Mapping[str, str], signature: Signature) -> bool:
-    compared = [(json.loads(seen_sizes[source]), value) for source, value in signature if source in seen_sizes]
-    return bool(compared) and all(
-        size == list(value.sizes) if isinstance(value, Shape) else scalar == value
-        for (scalar, size, _), value in compared
-    )
+    return any(source in seen_sizes for source, _ in signature) and _telling(seen_sizes, signature) is None
 
 
 def _is_static(candidate: Candidate) -> bool:
@@ -45,16 +57,55 @@ def has_unconfirmed_static(candidates: Candidates, signature: Signature) -> bool
     return False
 
 
+class Sieve:
+    """Lets through the calls that none of some static variants is for. ``static`` has their sizes, by entry key."""
+
+    def __init__(self, static: Mapping[str, Mapping[str, str]]) -> None:
+        self.static = static
+        self._reader = SignatureReader(Parameters())
+        self._verdicts: dict[Reading, bool] = {}
+        # Reads one source for each static variant; and what that variant has there.
+        self._glance: tuple[Callable[[Any, Any], Any], Sequence[Any]] = (lambda args, kwargs: None, ())
+        self._glances_made = 0
+
+    def holds_back(self, signature: Signature) -> bool:
+        return any(_is_for(each, signature) for each in self.static.values())
+
+    def signature(self, local: Mapping[str, Any]) -> Signature:
+        return self._reader.signature((), local)
+
+    def passes(self, local: Mapping[str, Any]) -> bool:
+        # The profile reads every argument. A second reading would cost a decoding step as much again.
+        read, theirs = self._glance
+        with torch._C.DisableTorchFunction():
+            if (found := read((), local)) is not None and all(map(operator.ne, found, theirs)):
+                return True
+        reading = self._reader.read((), local)
+        passes = self._verdicts.get(reading)
+        if passes is None:
+            passes = not self.holds_back(signature := signature_of(reading))
+            if len(self._verdicts) < _MAX_REMEMBERED:
+                self._verdicts[reading] = passes
+            if passes and reading[0] is not None and self._glances_made < _MAX_GLANCES:
+                self._learn(reading[0], signature)
+        return passes
+
+    def _learn(self, layout: ArgumentLayout, signature: Signature) -> None:
+        self._glances_made += 1
+        telling = [found for each in self.static.values() if (found := _telling(each, signature))]
+        if telling and len(telling) == len(self.static):
+            sources, theirs = zip(*telling, strict=True)
+            self._glance = layout.glance(sources), theirs
+
+
 class DynamicVariant:
     """A loaded variant with dynamic sizes, which turns down the sizes that static variants are stored for."""
 
     def __init__(self, guards: Any, entry: Entry) -> None:
         self._guards = guards
         self._kind = (entry.code, entry.options, entry.ambient)
-        self._reader = SignatureReader(Parameters())
         self._considered: set[str] = set()
-        self._static: dict[str, Mapping[str, str]] = {}
-        self._accepted: dict[Reading, bool] = {}
+        self._sieve = Sieve({})
         self._is_guarded = False
 
     def exclude_sizes_of(self, candidates: Iterable[Candidate], but: Signature = ()) -> None:
@@ -70,35 +121,28 @@ class DynamicVariant:
             if (entry.code, entry.options, entry.ambient) == self._kind and not candidate.shortfalls:
                 try:
                     if candidate.body and not _is_for(candidate.body.seen_sizes, but):
-                        self._static = self._static | {candidate.key: candidate.body.seen_sizes}
+                        self._sieve = Sieve({**self._sieve.static, candidate.key: candidate.body.seen_sizes})
                 except Damaged:
                     continue  # A call that needs the entry will report it.
-        self._accepted = {}
-        if self._static and not self._is_guarded:
+        if self._sieve.static and not self._is_guarded:
             self._is_guarded = True
             self._guards.root.add_lambda_guard(self._accepts, ["a static variant goes first for these sizes"], None)
 
     def excludes(self, signature: Signature) -> bool:
-        return any(_is_for(each, signature) for each in self._static.values())
+        return self._sieve.holds_back(signature)
 
     def _accepts(self, local: Mapping[str, Any]) -> bool:
-        reading = self._reader.read((), local)
-        accepted = self._accepted.get(reading)
-        if accepted is None:
-            accepted = not self.excludes(signature_of(reading))
-            if len(self._accepted) < _MAX_REMEMBERED:
-                self._accepted[reading] = accepted
-        return accepted
+        return not self._sieve.static or self._sieve.passes(local)
 
     def readmit(self, frame: Frame, name: str) -> Verdict | None:
         """Returns a verdict that serves a call after all, if this variant turned it down and no static one took it."""
-        if not self._static or self._accepts(frame.f_locals):
+        if self._accepts(frame.f_locals):
             return None
-        before, signature = self._static, self._reader.signature((), frame.f_locals)
-        self._static, self._accepted = {key: it for key, it in before.items() if not _is_for(it, signature)}, {}
+        before, signature = self._sieve, self._sieve.signature(frame.f_locals)
+        self._sieve = Sieve({key: it for key, it in before.static.items() if not _is_for(it, signature)})
         for loaded in evaluator.loaded_variants(frame.f_code):
             if loaded.guard_manager is self._guards and self._guards.check(frame.f_locals):
                 # For this call alone. The next one finds the variant itself.
                 return verdict.run(loaded.code, verdict.ReplayedGuards(lambda local: False, frame, {}), name)
-        self._static, self._accepted = before, {}
+        self._sieve = before
         return None
