@@ -46,7 +46,7 @@ def report(event: journal.Event) -> None:
         listener(event)
     Counters.get().add(event.outcome, event.reason, event.saved, event.kernels_built, event.confirmed)
     stores.write_event(event)
-    if settings.current().journal and not stores.is_replaced():
+    if settings.current().journal and not stores.are_replaced():
         from preheat.host import fleet
 
         fleet.Sender.get().note(event)

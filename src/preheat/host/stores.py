@@ -76,10 +76,6 @@ def replace_tiers(local: Store, remote: Store | None) -> None:
     state.opened, state.replacement = None, _Replacement(local, remote, ThreadLocks())
 
 
-def is_replaced() -> bool:
-    return Stores.get().replacement is not None
-
-
 def are_replaced() -> bool:
     """Returns whether the stores are a sandbox's, which no other process can see."""
     return Stores.get().replacement is not None
@@ -206,7 +202,7 @@ def report_fault(error: Exception) -> None:
 
 def _writable_folder() -> DirectoryStore | None:
     cache = current()
-    if not is_replaced() and cache is not None and not cache.readonly and isinstance(cache.local, DirectoryStore):
+    if not are_replaced() and cache is not None and not cache.readonly and isinstance(cache.local, DirectoryStore):
         return cache.local
     return None
 
@@ -220,7 +216,7 @@ def write_event(event: journal.Event) -> None:
             journal.append(store.root, event)
             return
     with contextlib.suppress(OSError):
-        if not is_replaced():
+        if not are_replaced():
             journal.append(journal.aside(folder() / LAYOUT, create=True), event)
 
 

@@ -19,7 +19,7 @@ from preheat.record.graph.builder import BuiltGraph
 from preheat.record.guards.paths import importable_source
 from preheat.record.guards.translator import Translator
 from preheat.replay import subclasses
-from preheat.replay.identity import opaque
+from preheat.replay.identity import custom_operators
 from preheat.replay.identity.fingerprint import code_digest, literal
 
 
@@ -70,7 +70,7 @@ def write(
 
     cover(table.add("jagged_rules()"), Probe.OPAQUE)
     operators = [*census.sightings.calls.operators.values(), *(op for it in graphs for op in it.ran.operators.values())]
-    for name in sorted({name for each in operators for name in opaque.operator_names(each)}):
+    for name in sorted({name for each in operators for name in custom_operators.names_of(each)}):
         cover(table.add(repr(name)), Probe.OPERATOR)
 
     ran = {code: frame.f_code for call in calls for code, frame in call.frames.items()}

@@ -17,7 +17,7 @@ from preheat.entry.digest import InputDigest, of_inputs
 from preheat.errors import NotReplayable
 from preheat.record.account.calls import RealCall, function_of
 from preheat.replay import subclasses
-from preheat.replay.identity import opaque
+from preheat.replay.identity import custom_operators, opaque
 from preheat.replay.identity.fingerprint import Fingerprinter, cells, is_torch_function, is_torch_name, literal, name_of
 from preheat.replay.identity.origins import home_of
 from preheat.replay.lookup import Query
@@ -170,7 +170,7 @@ class GraphFacts:
             return str(target.name())
         if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             self.has_side_effects |= "c10d" in str(target) or str(target).startswith("aten._print")
-        if names := opaque.operator_names(target):
+        if names := custom_operators.names_of(target):
             self.operators.update(names)
             self.has_side_effects |= any(map(_has_effect, names))
             return " ".join(

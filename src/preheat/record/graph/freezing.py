@@ -26,7 +26,7 @@ from preheat.errors import NotReplayable
 from preheat.record.graph.constants import stored_constant
 from preheat.record.guards.paths import as_source
 from preheat.replay import subclasses
-from preheat.replay.identity import opaque, weights
+from preheat.replay.identity import custom_operators, weights
 from preheat.replay.identity.fingerprint import cells
 from preheat.replay.program import folding
 from preheat.replay.tensors import device_name
@@ -69,7 +69,7 @@ class _Tape(TorchFunctionMode):  # type: ignore[misc]
         result = function(*args, **(kwargs or {}))
         results = result if isinstance(result, list | tuple) else [result]
         if any(map(_is_real, results)):
-            self.custom_operator = self.custom_operator or next(iter(opaque.operator_names(function)), "")
+            self.custom_operator = self.custom_operator or next(iter(custom_operators.names_of(function)), "")
             if any(_is_real(each) and each in self.names for each in tree_leaves((args, kwargs))):
                 # A constant that comes of a call which cannot be written down is stored whole.
                 with contextlib.suppress(NotReplayable):

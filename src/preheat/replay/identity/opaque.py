@@ -21,7 +21,7 @@ import torch
 
 from preheat.compat import dtensor
 from preheat.errors import NotReplayable
-from preheat.replay.identity import code_reading, composites, registries, torch_state, triton_kernels
+from preheat.replay.identity import code_reading, custom_operators, registries, torch_state, triton_kernels
 from preheat.replay.identity.contents import contents_of, state_of_named
 from preheat.replay.identity.exposure import Exposure
 from preheat.replay.identity.fingerprint import (
@@ -67,11 +67,6 @@ _READ_BY = {
     "getdoc": ("__doc__",),
     "unwrap": ("__wrapped__",),
 }
-_TORCH_NAMESPACES = frozenset(
-    {"aten", "prim", "prims", "inductor", "rngprims", "debugprims", "profiler", "streams", "mkl", "mkldnn", "onednn"}
-    | {"quantized", "_quantized", "quantized_decomposed", "c10d", "c10d_functional", "_c10d_functional", "fsdp"}
-    | {"_c10d_functional_autograd", "_dtensor", "symm_mem", "flex_lib", "export"}
-)
 _MAX_OBJECTS = 5000
 
 
@@ -157,7 +152,7 @@ class _Reach:
             return self.found  # The operators that were called have been observed too.
         if "ops" in self.names:
             self.operators.update(
-                name for name in custom_operators() if set(name.split(".")[0].split("::")) <= self.names
+                name for name in custom_operators.defined() if set(name.split(".")[0].split("::")) <= self.names
             )
         for name in sorted(self.operators):
             self.found[f"operator {name}"] = fingerprint = operator(self.fingerprints, name)
@@ -289,7 +284,7 @@ class _Reach:
         if torch_state.is_settings_object(value):
             self.hold(label, value)
             return name_of(type(value))
-        self.operators.update(operator_names(value))
+        self.operators.update(custom_operators.names_of(value))
         if by_name(value) is not None and not isinstance(value, dataclasses.Field):
             self.visit_all(label, state_of_named(value))
             return self.fingerprints.of(value)
@@ -437,7 +432,9 @@ def _is_patch(member: Any) -> bool:
 
 
 def _is_code(value: Any) -> bool:
-    return isinstance(value, types.FunctionType | types.MethodType | functools.partial) or bool(operator_names(value))
+    return isinstance(value, types.FunctionType | types.MethodType | functools.partial) or bool(
+        custom_operators.names_of(value)
+    )
 
 
 def _is_behaviour(name: str, member: Any) -> bool:
@@ -467,63 +464,14 @@ def opaque(fingerprints: Fingerprinter, value: Any, label: str = "") -> str:
     return fingerprint
 
 
-def custom_operators() -> list[str]:
-    return list(filter(_is_custom, torch._C._dispatch_get_all_op_names()))
-
-
-def _is_custom(name: str) -> bool:
-    """Returns True for an operator that is not torch's own. A program may define one in a namespace of torch's."""
-    if name.partition("::")[0] not in _TORCH_NAMESPACES:
-        return True
-    definition = torch._library.custom_ops.OPDEFS.get(name)
-    return definition is not None and not is_fixed(home_of(definition._init_fn))
-
-
-def operator_names(value: Any) -> list[str]:
-    """The overloads that ``value`` stands for, if it is a custom operator."""
-    if isinstance(value, torch.library.CustomOpDef):
-        value = value._opoverload
-    if isinstance(value, torch._ops.OpOverloadPacket):
-        return [name for overload in value.overloads() for name in operator_names(getattr(value, overload))]
-    return [value.name()] if isinstance(value, torch._ops.OpOverload) and _is_custom(value.name()) else []
-
-
 def operator(fingerprints: Fingerprinter, name: str) -> str:
     """All that compilation asks of the custom operator ``namespace::name.overload``. Its kernel is called live."""
     return fingerprints.once("operator", sys.intern(name), functools.partial(_operator, fingerprints))
 
 
 def _operator(fingerprints: Fingerprinter, name: str) -> str:
-    packet, _, overload = name.partition(".")
-    namespace, _, short = packet.partition("::")
-    op = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    registered = torch._library.simple_registry.singleton.find(op.name())
-    definition = torch._library.custom_ops.OPDEFS.get(packet)
-    if definition is None and any(map(has_kernel, ("AutocastCPU", "AutocastCUDA"))):
-        raise NotReplayable(f"the operator {packet} is traced through a kernel that cannot be read back")
-    parts = {"schema": str(op._schema), "tags": str(sorted(map(str, op.tags)))}
-    parts["kernels"] = " ".join(filter(has_kernel, registries.TRACED_THROUGH))
-    if definition is not None:
-        hooks = {"fake": "_abstract_fn", "backward": "_backward_fn", "setup_context": "_setup_context_fn"}
-        hooks |= {"vmap": "_vmap_fn", "torch_dispatch": "_torch_dispatch_fns", "autocast": "_autocast_dtype"}
-        functions = {role: getattr(definition, attribute, None) or None for role, attribute in hooks.items()}
-        # The rule of ``triton_op`` is filed under one of torch's own modes, whose class changes as Dynamo starts.
-        rules = (functions["torch_dispatch"] or {}).items()
-        functions["torch_dispatch"] = {name_of(it) if is_fixed(home_of(it)) else it: rule for it, rule in rules} or None
-    else:
-        if has_kernel("CompositeImplicitAutograd"):
-            functions = {"kernel": composites.kernel_of(op)}
-        elif registered.fake_impl.kernel is None:
-            raise NotReplayable(f"the operator {packet} has no fake registered from Python")
-        else:
-            functions = {"fake": registered.fake_impl.kernel.func}
-        if rules := registered.torch_dispatch_rules._data:
-            functions["torch_dispatch"] = dict(rules)
-        if torch.is_grad_enabled() and any(map(has_kernel, ("Autograd", "AutogradCPU", "AutogradCUDA"))):
-            raise NotReplayable(f"the backward of {packet} cannot be read back; define it with torch.library.custom_op")
-    functions |= {f"{key} kernel": kernel for key, kernel in op.py_kernels.items()}
-    functions["effect"] = str(getattr(getattr(registered, "effect", None), "effect", None))
+    op, parts, functions = custom_operators.registration_of(name)
+    packet = name.partition(".")[0]
     parts |= {role: opaque(fingerprints, function, f"the {role} of {packet}") for role, function in functions.items()}
     fingerprint = fingerprints.composite(op, parts, f"the operator {packet}")
     fingerprints.walked[fingerprint] = [code for part in parts.values() for code in fingerprints.walked.get(part, ())]
