@@ -87,10 +87,12 @@ def parts_of(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
         for index, base in enumerate(value.__mro__[1:], 1):
             yield f"{{0}}.__mro__[{index}]", base
         for name, member in vars(value).items():
-            # Python 3.14 computes annotations at the first reading, with a function that holds the whole class.
+            # Python 3.14 computes annotations at the first reading, with a function that counts only if it ran.
             if name in ("__annotate_func__", "__annotations_cache__"):
                 if name == "__annotations_cache__" and "__annotations__" in names:
                     yield "{0}.__annotations__", member
+                elif name == "__annotate_func__" and "__annotate__" in names:
+                    yield _item(name, "vars"), member
             elif (
                 name in names
                 or name in _READ_DIRECTLY
@@ -106,9 +108,13 @@ def parts_of(value: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
             yield f"{{0}}.{name}", getattr(value, name)
         if "__annotations__" in names:
             yield "{0}.__annotations__", annotations_of(value)
+        if "__annotate__" in names and hasattr(value, "__annotate__"):
+            yield "{0}.__annotate__", value.__annotate__
         # Dynamo goes around a compiled function's wrapper, by the marks in its __dict__.
         for name, held in () if is_wrapper(value) else cells(value).items():
-            yield f"{{0}}.__closure__[{value.__code__.co_freevars.index(name)}].cell_contents", held
+            # Through this cell an annotation sees its class's members. The class itself leads to those that count.
+            if name != "__classdict__" or value.__name__ != "__annotate__":
+                yield f"{{0}}.__closure__[{value.__code__.co_freevars.index(name)}].cell_contents", held
     else:
         yield "type({0})", kind
     for base, fields in _PARTS.items():
