@@ -71,7 +71,7 @@ def test_repeated_miss_makes_no_lookup_and_hides_no_entry_that_comes_to_fit(proj
         power = 2
         def __init__(self):
             super().__init__()
-            self.layers = nn.ModuleList([nn.Identity()])
+            self.layers = nn.ModuleList([nn.LeakyReLU(0.5), nn.LeakyReLU(0.5)])
         def forward(self, x, mode):
             for layer in self.layers: x = layer(x)
             return helper(x) ** self.power * SCALE + options["shift"] + len(mode) + self.training
@@ -81,6 +81,7 @@ def test_repeated_miss_makes_no_lookup_and_hides_no_entry_that_comes_to_fit(proj
         ("mode = 'bb'", "mode = 'a'"),
         ("net.train()", "net.eval()"),
         ("net.power = 3", "del net.power"),
+        ("net.layers[1].negative_slope = 0.25", "net.layers[1].negative_slope = 0.5"),
         ("SCALE = 5", "SCALE = 2"),
         ("options = type('Other', (), {'__getitem__': lambda *_: 3})()", "options = {'shift': 1}"),
         ("net.layers, old = nn.ModuleList().eval(), net.layers", "net.layers = old"),
@@ -104,7 +105,22 @@ def test_repeated_miss_makes_no_lookup_and_hides_no_entry_that_comes_to_fit(proj
         assert calls() == (compiled + 1, eager + 4), change
     """
     ).run()
-    assert project.run(VERSION=1, on_miss="eager").report["compiled_calls"] == 11
+    assert project.run(VERSION=1, on_miss="eager").report["compiled_calls"] == 12
+
+
+def test_repeated_miss_hides_no_loaded_variant(project):
+    project.write("""
+        from preheat.runtime.serve.eager import repeats
+        repeats._SHORTEST_LIFE = repeats._LONGEST_LIFE = 600
+        def f(x, y, steps, scales): return steps[1](steps[0](x)) * scales[0] + y * scales[1]
+        fast = torch.compile(f)
+        fitting = dict(x=data(4), y=data(4, seed=1), steps=[torch.sin, torch.sin], scales=[0.5, 0.5])
+        changes = [{"y": fitting["x"]}, {"steps": [torch.sin, torch.cos]}, {"scales": [0.5, 0.25]}]
+        for change in [{}, *changes * VERSION]:
+            for given in (fitting | change, fitting | change, fitting): same(fast(**given), f(**given))
+    """).run()
+    run = project.run(VERSION=1, on_miss="eager")
+    assert (run.report["compiled_calls"], run.report["eager_calls"]) == (6, 6)
 
 
 def test_repeated_miss_does_not_reach_the_evaluator_whatever_the_parameters(project):

@@ -53,6 +53,9 @@ def _possible(guards: Guards) -> Iterator[Obstacle]:
     def pin_differs(path: int, hold: Hold, stored: str, values: Values, fingerprints: Fingerprinter) -> bool:
         return bind.pin_fingerprint(fingerprints, hold, values[path]) != stored
 
+    def is_another(path: int, pinned: int, values: Values, _: object) -> bool:
+        return values[path] is not values[pinned]
+
     def fact_differs(path: int, probe: Probe, stored: str, values: Values, fingerprints: Fingerprinter) -> bool:
         return bind.fact_fingerprint(Outliner(fingerprints, guards.names), probe, values[path]) != stored
 
@@ -68,24 +71,33 @@ def _possible(guards: Guards) -> Iterator[Obstacle]:
     for fact in guards.facts:
         test = partial(fact_differs, fact.path, fact.probe, fact.fingerprint)
         yield Obstacle(paths, test, subject=fact.path, is_slow=fact.probe in _SLOW_PROBES)
+    # A pin is taken at one path, and serves every other that had the same object or an equal value.
+    for check in guards.checks:
+        if check.pin < 0 or (path := check.paths[0]) == (pin := guards.pins[check.pin]).path:
+            continue
+        if pin.hold in (Hold.VALUE, Hold.CONTEXT):
+            yield Obstacle(paths, partial(pin_differs, path, pin.hold, pin.fingerprint), subject=path)
+        else:
+            yield Obstacle(paths, partial(is_another, path, pin.path))
     yield Obstacle(paths, sharing_differs)
 
 
-def _has_other_sizes(expected: TensorCheck, values: Values, known: Container[int]) -> bool:
-    try:
-        return id(tensor := values[expected.path]) in known and not bind.sizes_fit(tensor.shape, expected.sizes)
-    except Unreachable:
-        return False
-
-
-def find(guards: Guards, frame: Frame, fingerprints: Fingerprinter, fixed: Container[int]) -> Obstacle | None:
-    """Returns the first guard that fails. The caller knows that the tensors with the ids ``fixed`` keep their sizes.
-
-    Returns None if those sizes rule the entry out, or if the cause is not among its guards.
-    """
+def has_other_sizes(guards: Guards, frame: Frame, fixed: Container[int]) -> bool:
+    """Returns whether an entry is ruled out by the sizes of the arguments with the ids ``fixed``."""
     values = Values(guards.paths, frame)
-    if any(_has_other_sizes(each, values, fixed) for each in guards.tensors if each.is_argument):
-        return None
+
+    def differs(expected: TensorCheck) -> bool:
+        try:
+            return id(tensor := values[expected.path]) in fixed and not bind.sizes_fit(tensor.shape, expected.sizes)
+        except Unreachable:
+            return False
+
+    return any(differs(each) for each in guards.tensors if each.is_argument)
+
+
+def find(guards: Guards, frame: Frame, fingerprints: Fingerprinter) -> Obstacle | None:
+    """Returns the first guard that fails, or None if the cause is not among the entry's guards."""
+    values = Values(guards.paths, frame)
     return next((each for each in _possible(guards) if each.stands(values, fingerprints)), None)
 
 

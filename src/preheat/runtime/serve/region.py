@@ -126,9 +126,8 @@ def _remember(arrival: Arrival, miss: Miss, eager: Eager, policy: Policy) -> Non
         Follower.get().watch(arrival, miss.query.code, eager.is_miss)
         if not miss.is_doubtful:
             with torch._C.DisableTorchFunction():
-                listed = {each.key for each in miss.candidates.all} if miss.candidates else ()
-                covers_variants = not arrival.state.has_variants_beyond(listed)
-                repeat = repeats.of(miss, eager, (policy, settings.current()), arrival.started, covers_variants)
+                terms = (policy, settings.current())
+                repeat = repeats.of(miss, eager, terms, arrival.started, arrival.state.has_variants_beyond)
                 arrival.state.remember(repeats.key_of(arrival.frame), repeat, arrival.started)
 
     # Any fault in these entries has been reported by the lookup.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import time
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +74,8 @@ class Repeat:
     obstacles_stand: Callable[[Frame], bool] | None
     global_state: Any
     expiry: float
-    # Whether the obstacles rule out every loaded variant too. One that was traced here or evicted has none.
+    # Whether the obstacles rule out every loaded variant too. One that was traced here or evicted has none,
+    # nor has one that missed for a cause outside its guards.
     covers_variants: bool
 
     def holds(self, frame: Frame, terms: Hashable) -> bool:
@@ -87,18 +88,33 @@ class Repeat:
         )
 
 
-def _obstacles(miss: Miss) -> list[Obstacle]:
-    """Returns a failed guard of each entry that a call with the same key might yet fit."""
-    query, stored = miss.query, miss.candidates.all if miss.candidates else ()
+def _ruled_out(miss: Miss) -> dict[str, Obstacle | None]:
+    """Returns the keys of the entries that are known not to fit, each with a failed guard.
+
+    An entry that no call with the same key can fit needs none.
+    """
+    query, ruled_out = miss.query, dict[str, Obstacle | None]()
     fixed = {id(each) for each in frames.inputs(query.frame) if type(each) is torch.Tensor and not each.is_nested}
-    bodies = (it.body for it in stored if it.entry.code == query.code and not it.shortfalls)
-    found = (obstacles.find(body.guards, query.frame, query.fingerprints, fixed) for body in bodies if body)
-    return list(filter(None, found))
+    for stored in miss.candidates.all if miss.candidates else ():
+        if stored.entry.code != query.code:
+            ruled_out[stored.key] = None
+        elif stored.shortfalls or stored.body is None:
+            continue
+        elif obstacles.has_other_sizes(stored.body.guards, query.frame, fixed):
+            ruled_out[stored.key] = None
+        elif obstacle := obstacles.find(stored.body.guards, query.frame, query.fingerprints):
+            ruled_out[stored.key] = obstacle
+    return ruled_out
 
 
-def of(miss: Miss, answer: Eager, terms: Hashable, started: float, covers_variants: bool) -> Repeat:
+def of(
+    miss: Miss, answer: Eager, terms: Hashable, started: float, has_variants_beyond: Callable[[Container[str]], bool]
+) -> Repeat:
     """Returns a miss in the form that is remembered. Its lookup began at ``started``."""
-    standing = obstacles.all_stand(found, miss.query.frame) if (found := _obstacles(miss)) else None
+    ruled_out = _ruled_out(miss)
+    found = list(filter(None, ruled_out.values()))
+    standing = obstacles.all_stand(found, miss.query.frame) if found else None
     now = time.perf_counter()
     life = min(max(_SHORTEST_LIFE, _LOOKUPS_PER_LIFE * (now - started)), _LONGEST_LIFE)
+    covers_variants = not has_variants_beyond(ruled_out)
     return Repeat(answer, terms, standing, evaluator.guards.GlobalStateGuard(), now + life, covers_variants)
