@@ -183,7 +183,7 @@ def use(model, fast): return fast(data(3, 8).requires_grad_())
         f"""
 def STACK(self, x):
     pair, y = torch.complex(x, x * self.blocks[0].weight[0]), self.through(x)
-    return (pair.conj() * y * 1j).real
+    return (pair.conj() * y).imag
 {TRAIN}""",
         0,
     ),
