@@ -284,6 +284,21 @@ def test_compiled_but_never_called_is_said(project):
     assert "Model was compiled but never called" in warning
 
 
+def test_what_runs_only_inside_another_compiled_function_is_not_said_to_be_uncalled(project):
+    project.write("""
+        layer, idle = torch.compile(nn.Linear(4, 4)), torch.compile(nn.Tanh())
+        @torch.compile
+        def double(x): return x * 2
+        @torch.compile
+        def f(x): return layer(double(x)) + 1
+        with torch.no_grad(): f(data(4))
+    """)
+    for served in ("compiles", "direct_hits"):
+        run = project.cli("run", "app.py", strict=0)
+        assert run.served == {served: 1}
+        assert [warning.partition(".")[0] for warning in run.warnings] == ["Tanh was compiled but never called"]
+
+
 AROUND_PREHEAT = {
     "dynamo": ("torch._dynamo.optimize('inductor')(f)(data(4))", "f was compiled", "did not come through preheat"),
     "inductor": (

@@ -20,6 +20,7 @@ from preheat.record.passes import for_stock_compile
 from preheat.replay.identity.fingerprint import is_torch_name
 from preheat.replay.report_hooks import ReportHooks
 from preheat.replay.trampoline import through_own_frame
+from preheat.replay.uncalled import Uncalled, expect_a_call
 from preheat.runtime import fullgraph, pickling
 from preheat.runtime.compiled_module import CompiledModule
 from preheat.runtime.observe.calls import EntryFrame
@@ -28,7 +29,6 @@ from preheat.runtime.observe.rehearsers import Rehearsers
 from preheat.runtime.regions import STANCES, region_for
 from preheat.runtime.serve import known_code
 from preheat.runtime.serve.eager.shortcut import Shortcut
-from preheat.runtime.uncalled import Uncalled, expect_a_call
 
 _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl")
 

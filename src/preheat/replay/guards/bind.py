@@ -19,7 +19,7 @@ from preheat.compat.evaluator import Frame
 from preheat.entry.guards import Check, Guards, Hold, Probe, TensorCheck
 from preheat.entry.records import Body
 from preheat.errors import NotReplayable
-from preheat.replay import subclasses
+from preheat.replay import subclasses, uncalled
 from preheat.replay.guards import helpers, optimizers
 from preheat.replay.guards.paths import Unreachable, Values
 from preheat.replay.identity import weights
@@ -190,6 +190,7 @@ def bind(body: Body, frame: Frame, fingerprints: Fingerprinter) -> Bound | None:
             if check is None or not check(frame.f_locals):
                 return None
             undo.pop_all()
+            uncalled.note_reached(values.fetched())
             return Bound(check, values)
     except (Unreachable, NotReplayable):
         return None

@@ -81,6 +81,9 @@ class Values:
         self._fetched[index] = value
         return value
 
+    def fetched(self) -> Collection[Any]:
+        return self._fetched.values()
+
     def _parent(self, index: int) -> Any:
         value = self._fetched[index] if index in self._fetched else self[index]
         expected = self.paths[index].kind

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,6 +29,13 @@ def expect_a_call(target: Any) -> object:
         token = id(target.__code__)
         Uncalled.get().names[token] = name_of(getattr(target, "__func__", target)).removeprefix("__main__.")
     return token
+
+
+def note_reached(objects: Iterable[Any]) -> None:
+    """Notes what an entry reads. A compiled function that another calls is traced with it, and never runs itself."""
+    names = Uncalled.get().names
+    for each in objects if names else ():
+        names.pop(id(each.__code__ if type(each) is types.FunctionType else each), None)
 
 
 class Uncalled(SharedState):
