@@ -44,9 +44,19 @@ def is_placement(value: Any) -> bool:
     return _is_instance(value, f"{_PACKAGE}.placement_types", "Placement")
 
 
+def is_spec(value: Any) -> bool:
+    """In early versions a DTensor's context holds a whole spec."""
+    return _is_instance(value, f"{_PACKAGE}._dtensor_spec", "DTensorSpec")
+
+
+def spec_state(spec: Any) -> dict[str, Any]:
+    """Leaves out the hash that a spec keeps once it has been asked for. It differs between processes."""
+    return {name: held for name, held in vars(spec).items() if name != "_hash"}
+
+
 def is_description(value: Any) -> bool:
-    """Returns True for what says how a DTensor is laid out. In early versions its context holds a whole spec."""
-    return is_placement(value) or is_mesh(value) or _is_instance(value, f"{_PACKAGE}._dtensor_spec", "DTensorSpec")
+    """Returns True for what says how a DTensor is laid out."""
+    return is_placement(value) or is_mesh(value) or is_spec(value)
 
 
 def _outline(mesh: Any) -> dict[str, Any]:

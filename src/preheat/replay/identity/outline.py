@@ -236,6 +236,8 @@ class _Whole:
             return self._function(value)
         if kind is types.CodeType or dtensor.is_mesh(value):
             return self.fingerprints.of(value)
+        if dtensor.is_spec(value):
+            return [self._all(pair) for pair in dtensor.spec_state(value).items()]
         if kind is types.MethodType:
             return self._all((value.__func__, value.__self__))
         if (inner := wrapped_functions(value)) is not None:
