@@ -9,11 +9,12 @@ import pytest
 import torch
 
 HELPERS = """
-    import glob, signal, time
+    import contextlib, glob, signal, time
     def calls(): return preheat.stats().compiled_calls, preheat.stats().eager_calls
-    def children():
-        stats = (open(file).read().rpartition(")")[2].split() + [file] for file in glob.glob("/proc/[0-9]*/stat"))
-        return [int(it[-1].split("/")[2]) for it in stats if int(it[1]) == os.getpid()]
+    def parent_of(pid):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has ended since it was listed.
+            return int(open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[1])
+    def children(): return [int(it) for it in os.listdir("/proc") if it.isdigit() and parent_of(it) == os.getpid()]
 """
 
 # A CUDA build refuses CUDA to every fork of the tests' server, even with no GPU. A worker is then a new Python.

@@ -173,7 +173,9 @@ def test_request_that_the_program_refuses_keeps_no_other_from_being_compiled(pro
         same(fast(data(4)), data(4) + 1)
     """)
     first = project.run()
-    assert (first.served, first.report["traced"]) == ({"compiles": 1}, 2)
+    # Dynamo 2.11 raises a failed assertion from the trace itself, and so traces each such call.
+    traces = 4 if check.startswith("assert") and torch.__version__ < "2.12" else 2
+    assert (first.served, first.report["traced"]) == ({"compiles": 1}, traces)
     assert project.run(VERSION=1, compiler=False).served == {"direct_hits": 1}
 
 
