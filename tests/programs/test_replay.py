@@ -14,13 +14,9 @@ USE_DYNAMO = {
     *("lazy_module", "marked_dynamic", "momentum_step", "optimizer_step"),
 }
 # For these it is preheat that imports it, which it should not.
-IMPORTED_FOR = {
-    "breaks_in_a_row": "the rewritten code names torch._dynamo.variables.functions",
-    "compiled_while_running": "the rewritten code names torch._dynamo.variables.functions",
-    "distributions": "a guard's path leads through torch._dynamo.polyfills",
-    "python_side_effects": "the rewritten code calls object_setattr_ignore_descriptor",
-    "structured_outputs": "a guard's path leads through torch._dynamo.polyfills",
-}
+IMPORTED_FOR = {"compiled_while_running": "a guard's path leads through torch._dynamo.decorators"}
+if torch.__version__ >= "2.14":
+    IMPORTED_FOR["sum_of_tensors"] = "a guard's path leads through Dynamo's own copy of the module operator"
 # In these versions plain torch.compile answers differently from eager itself.
 WRONG_IN = {"random_numbers": ("2.14.", "it multiplies by garbage in place of random.random()")}
 

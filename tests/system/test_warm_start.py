@@ -52,7 +52,7 @@ def test_graph_breaks_and_the_helpers_that_rewritten_code_calls_import_no_dynamo
     """)
     assert project.run().served == {"compiles": 2}
     with open(project.folder / "app.py", "a") as program:
-        program.write(HEAVY + 'assert "_DynamoUtils" in [type(it).__name__ for it in globals().values()]\n')
+        program.write(HEAVY + 'assert "StandIn" in [type(it).__name__ for it in globals().values()]\n')
     warm = project.run(compiler=False, dynamo=False)
     assert (warm.served, warm.misses) == ({"direct_hits": 2}, {})
 

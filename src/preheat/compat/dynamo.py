@@ -165,6 +165,12 @@ def is_empty_graph(function: Any) -> bool:
     return function is getattr(output_graph, "noop_graph_call", None)
 
 
+def is_null_popper(value: Any) -> bool:
+    """Returns True for the function that does nothing, which rewritten code calls to take a NULL off its stack."""
+    is_lambda = type(value) is types.FunctionType and value.__qualname__ == "PyCodegen.pop_null.<locals>.<lambda>"
+    return is_lambda and value.__module__ == "torch._dynamo.codegen"
+
+
 def saved_inputs(metadata: Any) -> list[int]:
     """Returns which saved tensors are the graph's own inputs. Earlier versions treat them like any other."""
     flags = getattr(metadata, "saved_tensor_is_graph_input", None) or ()

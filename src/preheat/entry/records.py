@@ -177,13 +177,19 @@ class ResumeGlobal(Struct, frozen=True, tag="resume"):
     metadata: dict[str, bool | list[int]]
 
 
+class ComprehensionGlobal(Struct, frozen=True, tag="comprehension"):
+    """A comprehension with a graph break in it. From Python 3.12 Dynamo makes it a function that is never compiled."""
+
+    code: Code
+
+
 class RandomGlobal(Struct, frozen=True, tag="random"):
     """Draws from Python's ``random`` that the graph takes as inputs, as one expression."""
 
     calls: str
 
 
-Global = ModuleGlobal | PathGlobal | GraphGlobal | ResumeGlobal | RandomGlobal
+Global = ModuleGlobal | PathGlobal | GraphGlobal | ResumeGlobal | ComprehensionGlobal | RandomGlobal
 
 
 class Capturable(enum.IntEnum):

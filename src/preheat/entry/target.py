@@ -40,6 +40,7 @@ KNOWN_REQUIREMENTS = frozenset(
         "cpp-wrapper",
         "addresses",
         "regions",
+        "comprehensions",
     }
 )
 

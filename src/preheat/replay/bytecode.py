@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import marshal
+import re
 import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from preheat.compat import dynamo_if_loaded, evaluator
+from preheat.compat import bytecode_helpers, dynamo_if_loaded, evaluator
 from preheat.compat.evaluator import Frame
 from preheat.entry.records import (
     RESUME_CONSTANT,
     Body,
     Code,
+    ComprehensionGlobal,
     GraphGlobal,
     ModuleGlobal,
     PathGlobal,
@@ -27,6 +28,7 @@ from preheat.replay.guards import helpers
 from preheat.replay.guards.paths import Values
 
 _PREFIX = "__preheat_"
+_COMPREHENSION = re.compile(r"__comprehension_.+_at_\d+_\d+")
 
 
 class Resumed(NamedTuple):
@@ -44,22 +46,6 @@ class _Revived(SharedState):
         self.resumed: dict[int, Resumed] = {}
         # One code object serves every variant that resumes at the same place.
         self.resume_code: dict[tuple[int, bytes], list[types.CodeType]] = {}
-
-
-class _DynamoUtils:
-    """Stands in for ``torch._dynamo.utils``, which rewritten code calls for small things. The rest is imported."""
-
-    call_size = staticmethod(lambda tensor, dim: tensor.size(dim))
-    call_stride = staticmethod(lambda tensor, dim: tensor.stride(dim))
-    call_storage_offset = staticmethod(lambda tensor: tensor.storage_offset())
-    dict_keys_getitem = staticmethod(lambda mapping, index: list(dict.keys(mapping))[index])
-    dict_getitem = staticmethod(dict.__getitem__)
-    list_getitem = staticmethod(list.__getitem__)
-    object_new = staticmethod(object.__new__)
-    dataclass_fields = staticmethod(dataclasses.fields)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(helpers.import_module(dynamo_if_loaded.UTILITIES), name)
 
 
 def as_resumed(code: types.CodeType) -> Resumed | None:
@@ -83,6 +69,11 @@ def is_replayed(code: types.CodeType) -> bool:
     return any(name.startswith(_PREFIX) for name in code.co_names)
 
 
+def is_comprehension(code: types.CodeType) -> bool:
+    """Returns whether Dynamo made this code of a comprehension that has a graph break in it."""
+    return _COMPREHENSION.fullmatch(code.co_name) is not None
+
+
 def _revive(
     stored: Code, original: types.CodeType, names: Mapping[str, str], frame: Frame, values: Values | None = None
 ) -> types.CodeType:
@@ -99,7 +90,12 @@ def _revive(
     scope = helpers.NAMESPACE | {"module": helpers.import_module, "G": frame.f_globals, "V": values}
     for index, source in stored.constants.items():
         constants[index] = eval(source, scope)
-    return code.replace(co_consts=tuple(constants))
+    code = code.replace(co_consts=tuple(constants))
+    # torch 2.11 keeps a comprehension that has cells among the constants.
+    for each in (code, *constants):
+        if isinstance(each, types.CodeType) and is_comprehension(each):
+            evaluator.never_compile(each)
+    return code
 
 
 def _resume_code(stored: ResumeGlobal, frame: Frame, original: types.CodeType) -> types.CodeType:
@@ -123,7 +119,7 @@ def _resume_code(stored: ResumeGlobal, frame: Frame, original: types.CodeType) -
     return code
 
 
-def _resume_function(code: types.CodeType, scope: dict[str, Any]) -> Any:
+def _function_or_factory(code: types.CodeType, scope: dict[str, Any]) -> Any:
     if not code.co_freevars:
         return types.FunctionType(code, scope)
     return lambda closure: types.FunctionType(code, scope, None, None, closure)
@@ -143,8 +139,8 @@ def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[Grap
     constants: dict[int, types.CodeType] = {}
     for name, stored in body.globals.items():
         match stored:
-            case ModuleGlobal(name=dynamo_if_loaded.UTILITIES):
-                value: Any = _DynamoUtils()
+            case ModuleGlobal() if stored.name in bytecode_helpers.HELPERS:
+                value: Any = bytecode_helpers.StandIn(stored.name, helpers.import_module)
             case ModuleGlobal():
                 value = helpers.import_module(stored.name)
             case PathGlobal():
@@ -155,7 +151,9 @@ def install(body: Body, frame: Frame, values: Values, load_graph: Callable[[Grap
                 constants[int(name.removeprefix(RESUME_CONSTANT))] = _resume_code(stored, frame, original)
                 continue
             case ResumeGlobal():
-                value = _resume_function(_resume_code(stored, frame, original), frame.f_globals)
+                value = _function_or_factory(_resume_code(stored, frame, original), frame.f_globals)
+            case ComprehensionGlobal():
+                value = _function_or_factory(_revive(stored.code, original, {}, frame), frame.f_globals)
             case RandomGlobal():
                 value = eval(f"lambda: {stored.calls}", helpers.NAMESPACE)
                 evaluator.never_compile(value.__code__)

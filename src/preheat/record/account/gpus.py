@@ -15,7 +15,7 @@ import torch
 from torch._dynamo import variables
 
 from preheat.entry.guards import Probe
-from preheat.entry.records import Body, ResumeGlobal
+from preheat.entry.records import Body, ComprehensionGlobal, ResumeGlobal
 from preheat.record.account.sightings import Sightings
 from preheat.record.guards.paths import PathTable
 from preheat.replay import frames
@@ -41,7 +41,8 @@ def of_tensors(table: PathTable) -> set[int]:
 def _stored_texts(body: Body) -> Iterator[str]:
     yield from (path.template for path in body.guards.paths)
     yield from (check.test for check in body.guards.checks)
-    for code in (body.code, *(it.code for it in body.globals.values() if isinstance(it, ResumeGlobal))):
+    functions = (it for it in body.globals.values() if isinstance(it, ResumeGlobal | ComprehensionGlobal))
+    for code in (body.code, *(it.code for it in functions)):
         yield from code.constants.values() if code else ()
 
 

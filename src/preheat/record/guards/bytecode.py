@@ -9,15 +9,16 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.eval_frame import innermost_fn
 
-from preheat.compat import dynamo
+from preheat.compat import bytecode_helpers, dynamo
 from preheat.entry.records import (
     RESUME_CONSTANT,
     Code,
+    ComprehensionGlobal,
     Global,
     GraphGlobal,
     ModuleGlobal,
@@ -30,7 +31,7 @@ from preheat.record.graph.builder import BuiltGraph
 from preheat.record.guards.paths import as_source, call_source, importable_source, numbers_in
 from preheat.record.guards.translator import Translator
 from preheat.record.trace.hooks import Attempt
-from preheat.replay.bytecode import original_of
+from preheat.replay.bytecode import is_comprehension, original_of
 from preheat.replay.identity.fingerprint import cells, module_name, nested_code
 from preheat.replay.identity.origins import home_of, is_fixed
 
@@ -54,6 +55,8 @@ def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> s
         return f"slice{_constant_source((value.start, value.stop, value.step), scope, guards)}"
     if value is Ellipsis:
         return "..."
+    if dynamo.is_null_popper(value):
+        return "type(None)"
     try:
         return as_source(value)
     except NotReplayable:
@@ -63,6 +66,14 @@ def _constant_source(value: Any, scope: dict[str, Any], guards: Translator) -> s
         if isinstance(named, type | types.FunctionType) and not is_fixed(home_of(named)):
             guards.note_identity(guards.table.of_expression(importable_source(named), root="module"))
         return importable_source(value)
+
+
+def _is_annotations(value: Any, code: types.CodeType) -> bool:
+    """Returns True for the dict that Dynamo makes of an inner function's annotations, to build the function again."""
+    if type(value) is not dict or bytecode_helpers.MAKES_INNER_FUNCTION not in code.co_names:
+        return False
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return any(value.keys() <= {*each.co_varnames, "return"} for each in inner)
 
 
 def _unplaced(code: types.CodeType) -> types.CodeType:
@@ -91,9 +102,14 @@ def _without_resume_constants(code: types.CodeType) -> types.CodeType:
 
 
 def stored_code(code: types.CodeType, original: types.CodeType, scope: dict[str, Any], guards: Translator) -> Code:
+    def source(value: Any) -> str:
+        if _is_annotations(value, code):
+            return f"dict({_constant_source(tuple(value.items()), scope, guards)})"
+        return _constant_source(value, scope, guards)
+
     code = _unplaced(_without_resume_constants(code))
     live = {
-        index: _constant_source(each, scope, guards)
+        index: source(each)
         for index, each in enumerate(code.co_consts)
         if not _survives_marshal(each) or any(number in guards.addresses for number in numbers_in(each))
     }
@@ -111,15 +127,16 @@ def _is_import_alias(name: str) -> bool:
     return name.startswith("__import_") and name != "__import__"
 
 
-def _resume_code(value: Any) -> types.CodeType | None:
+def _code_of(value: Any, is_wanted: Callable[[types.CodeType], bool]) -> types.CodeType | None:
+    """Returns the code of a function that Dynamo made. For one with cells, it keeps a factory in its place."""
     if not isinstance(value, types.FunctionType):
         return None
     code = cells(value).get("code") if value.__name__ == "_make_fn" else value.__code__
-    return code if isinstance(code, types.CodeType) and dynamo.is_resume_code(code) else None
+    return code if isinstance(code, types.CodeType) and is_wanted(code) else None
 
 
-def _scope_of(function: Any, resume: types.CodeType) -> Any:
-    return function.__globals__ if function.__code__ is resume else cells(function)["f_globals"]
+def _scope_of(function: Any, code: types.CodeType) -> Any:
+    return function.__globals__ if function.__code__ is code else cells(function)["f_globals"]
 
 
 def input_names(sources: Sequence[Any]) -> list[str]:
@@ -188,8 +205,11 @@ def stored_globals(
             found[name] = PathGlobal(guards.table.add("B"), weak=False)
         elif name.startswith("__gen_rand_values"):
             found[name] = _draws(attempt.random_calls)
-        elif (resume := _resume_code(value)) is not None:
+        elif (resume := _code_of(value, dynamo.is_resume_code)) is not None:
             found[name] = stored_resume(resume, _scope_of(value, resume))
+        elif (inner := _code_of(value, is_comprehension)) is not None and _scope_of(value, inner) is scope:
+            guards.requires.add("comprehensions")
+            found[name] = ComprehensionGlobal(stored_code(inner, original, scope, guards))
         elif id(value) in guards.constant_results:
             found[name] = PathGlobal(guards.constant_results[id(value)], weak=False)
         else:

@@ -220,8 +220,8 @@ class PathTable:
         value = self.values[owner]
         if imported_by(self.paths[owner]).startswith(dynamo_if_loaded.POLYFILLS):
             held = getattr(value, name, None)
-            # One of Python's own classes is reached at its home, which takes no import of Dynamo.
-            if isinstance(held, type) and is_standard(home_of(held)):
+            # One of Python's own classes or modules is reached at its home, which takes no import of Dynamo.
+            if isinstance(held, type | types.ModuleType) and is_standard(home_of(held)) and importable_name(held):
                 return self.of_expression(importable_source(held), root="module")
         if is_behind_getattr(value, name):
             return self.add(f"{{0}}[{name!r}]", self.add("{0}.__dict__", owner))
