@@ -26,6 +26,7 @@ from preheat.replay.identity.origins import home_of, is_compiler, is_fixed
 from preheat.replay.identity.outline import SEQUENCES, Outliner
 
 # Sources of values that the trace itself made.
+_NAMES_IN_CODE = {"__name__": "co_name", "__qualname__": "co_qualname"}
 _MADE = (
     *(sources.RandomValueSource, sources.ConstantSource, sources.SyntheticLocalSource, sources.TempLocalSource),
     *(sources.EphemeralSource, sources.CurrentStreamSource, sources.BackwardStateSource, sources.ShapeEnvSource),
@@ -150,20 +151,33 @@ class Census:
         if path is not None and self._is_same(self.table.values[path], value):
             self.at(path, depth)
             return self.table.values[path]
-        if self._is_taken_for_docstring(source, value):
-            self.at(self.table.add("{0}.__code__", self.table.of_source(source.base)), Depth.WHOLE)
+        if (really_read := self._taken_from_code(source, value)) is not None:
+            self.at(really_read, Depth.WHOLE)
         elif depth is not Depth.GUARDED:
             if literal(value) is not None and self._should_lead_somewhere(source):
                 raise NotReplayable(f"it read {source.name}, which does not give the same value again")
             self.without_source(value)
         return value
 
-    def _is_taken_for_docstring(self, source: Any, value: Any) -> bool:
-        """Dynamo takes a generator's first constant for its docstring, which from Python 3.14 it need not be."""
-        if getattr(source, "member", None) != "__doc__" or (path := self.path_of_source(source.base)) is None:
-            return False
+    def _taken_from_code(self, source: Any, value: Any) -> int | None:
+        """Returns the path of what Dynamo read in a function's code, if it took that for an attribute of the function.
+
+        It takes a generator's first constant for its docstring, which from Python 3.14 it need not be. In torch 2.15
+        it takes the code's name for the function's, which ``functools.wraps`` changes.
+        """
+        member = getattr(source, "member", None)
+        if member not in ("__doc__", *_NAMES_IN_CODE) or (path := self.path_of_source(source.base)) is None:
+            return None
         function = self.table.values[path]
-        return type(function) is types.FunctionType and any(it is value for it in function.__code__.co_consts[:1])
+        if type(function) is types.MethodType:
+            path, function = self.table.add("{0}.__func__", path), function.__func__
+        if type(function) is not types.FunctionType:
+            return None
+        code = self.table.add("{0}.__code__", path)
+        if member == "__doc__":
+            return code if any(it is value for it in function.__code__.co_consts[:1]) else None
+        name = self.table.add(f"{{0}}.{_NAMES_IN_CODE[member]}", code)
+        return name if self.table.values[name] == value else None
 
     def _should_lead_somewhere(self, source: Any) -> bool:
         return self.path_of_source(_root(source)) is not None
