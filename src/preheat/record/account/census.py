@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import re
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,12 +28,12 @@ from preheat.replay.identity.origins import home_of, is_compiler, is_fixed
 from preheat.replay.identity.outline import SEQUENCES, Outliner
 
 # Sources of values that the trace itself made.
-_NAMES_IN_CODE = {"__name__": "co_name", "__qualname__": "co_qualname"}
 _MADE = (
     *(sources.RandomValueSource, sources.ConstantSource, sources.SyntheticLocalSource, sources.TempLocalSource),
     *(sources.EphemeralSource, sources.CurrentStreamSource, sources.BackwardStateSource, sources.ShapeEnvSource),
 )
 _DYNAMO = re.compile(r"torch\._dynamo\b")
+_NAMES_IN_CODE = {"__name__": "co_name", "__qualname__": "co_qualname"}
 NOT_CONSTANT = object()
 
 
@@ -277,6 +279,7 @@ class Census:
                 seen.paths[path] = None
         self._follow_modules()
         self._search(self._roots(named), {key for key, seen in self.objects.items() if seen.lacks_source})
+        self._follow_deferred()
         for seen in self.objects.values():
             is_lost = not seen.paths and seen.depth > Depth.GUARDED and id(seen.value) not in self._made
             if is_lost and not _needs_no_path(seen.value):
@@ -290,6 +293,24 @@ class Census:
                 owner = next(iter(seen.paths))
                 if hasattr(seen.value, name):
                     self.at(self.table.add(f"getattr({{0}}, {escaped(repr(name))})", owner), Depth.WHOLE)
+
+    def _follow_deferred(self) -> None:
+        """Accounts for the attributes that Dynamo left unresolved. It reads one from the real object, unseen."""
+        asked = {key for key, _ in self.sightings.asked}
+        for tracker in self.sightings.trackers:
+            if type(tracker) is not variables.GetAttrVariable or tracker.name in ("__dict__", "__class__"):
+                continue
+            owner = self.seen_through(tracker.obj)
+            if owner is None or not owner.paths or isinstance(owner.value, torch.Tensor):
+                continue
+            # Most are methods, which are only called. Dynamo traces that as a call on their owner.
+            is_method = inspect.isroutine(inspect.getattr_static(type(owner.value), tracker.name, None))
+            if is_method and id(tracker) not in asked:
+                continue
+            with contextlib.suppress(NotReplayable):  # It is not there, which its owner's own facts say.
+                path = self.table.attribute(min(owner.paths), tracker.name)
+                self.at(path, Depth.WHOLE)
+                self._real.setdefault(id(tracker), self.table.values[path])
 
     def _roots(self, objects: Iterable[Seen]) -> list[Step]:
         roots = []

@@ -136,6 +136,8 @@ class Sightings:
             return {}
         hooks: dict[str, Callable[..., OnReturn | None]]
         hooks = dict.fromkeys((dynamo.GET_ATTRIBUTE, "call_obj_hasattr", "call_method"), self._asking)
+        # Later versions answer for a native field, such as a function's __doc__, from a table.
+        hooks["lookup_tp_getset_member"] = self._asking_for_field
         if issubclass(kind, variables.UserDefinedObjectVariable):
             hooks |= dict.fromkeys(("as_python_constant", "guard_as_python_constant"), self._unwrapping)
         if issubclass(kind, _FOLDING_TRACKERS):
@@ -243,6 +245,13 @@ class Sightings:
 
         is_tensor = issubclass(type(tracker), variables.TensorVariable)
         return answered if is_tensor and hasattr(torch.Tensor, name) else None
+
+    def _asking_for_field(self, tracker: Any, name: str) -> OnReturn:
+        def found(field: Any) -> None:
+            if field is not None:
+                self.asked[id(tracker), name] = tracker
+
+        return found
 
     def _unwrapping(self, tracker: Any) -> OnReturn:
         def returned(result: Any) -> None:
