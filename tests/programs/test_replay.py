@@ -15,7 +15,7 @@ USE_DYNAMO = {
 }
 # For these it is preheat that imports it, which it should not.
 IMPORTED_FOR = {"compiled_while_running": "a guard's path leads through torch._dynamo.decorators"}
-if torch.__version__ >= "2.14":
+if torch.__version__ >= "2.15":
     IMPORTED_FOR["sum_of_tensors"] = "a guard's path leads through Dynamo's own copy of the module operator"
 # In these versions plain torch.compile answers differently from eager itself.
 WRONG_IN = {"random_numbers": ("2.14.", "it multiplies by garbage in place of random.random()")}
