@@ -165,3 +165,58 @@ def test_child_that_is_forked_during_a_compile_runs_its_misses_eagerly_and_takes
     """)
     [warning] = project.run(strict=0).warnings
     assert "forked while another thread compiled" in warning
+
+
+def test_dynamo_is_not_set_up_for_other_arguments_during_a_compile(project):
+    """That patches Inductor's settings for a moment, and torch 2.11 shows those to the compile."""
+    run = project.write(f"""{HOLDING}
+    from preheat.compat import dynamo
+    from preheat.runtime.serve.turn import Turn
+    {PLACES["compiling"]}
+    setattr(owner, name, holding(getattr(owner, name)))
+    other = pool.submit(torch.compile(new), x)
+    assert inside.wait(300)
+    taken, optimize, set_up_after = Turn.taken, dynamo.optimize, []
+    def taking(*args):
+        release.set()
+        return taken(*args)
+    def optimizing(*args):
+        set_up_after.append(preheat.stats().compiles)
+        return optimize(*args)
+    Turn.taken, dynamo.optimize = taking, optimizing
+    same(torch.compile(absent, options=dict(epilogue_fusion=False))(x), absent(x))
+    same(other.result(), new(x))
+    assert set_up_after == [1]
+    """).run()
+    assert run.served == {"compiles": 2}
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="preheat adds no setting to this Inductor")
+def test_thread_that_goes_through_inductor_s_settings_outlasts_the_first_compile(project):
+    run = project.write(f"""{HOLDING}
+    from torch._inductor import config
+    names, count = iter(config._config), len(config._config)
+    same(pool.submit(torch.compile(new), x).result(), new(x))
+    assert len(list(names)) == count == len(config._config) - 1
+    """).run()
+    assert run.served == {"compiles": 1}
+
+
+def test_threads_that_load_a_graph_break_together_resume_in_one_function(project):
+    project.write(f"""{HOLDING}
+    def broken(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+    fast = torch.compile(broken)
+    if VERSION:
+        from preheat.replay import bytecode
+        bytecode.Resumed = holding(bytecode.Resumed)
+        other = pool.submit(torch.no_grad()(fast), x)
+        assert inside.wait(300)
+    same(fast(x), (x + 1) * 2)
+    if VERSION:
+        release.set()
+        same(other.result(), (x + 1) * 2)
+    """).run()
+    assert project.run(VERSION=1, on_miss="error").served == {"direct_hits": 2}

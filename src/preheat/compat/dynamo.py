@@ -102,7 +102,9 @@ def add_missing_settings() -> None:
     if "cpp.march" in config._config:
         return
     name = ["cpp.march"] if RELEASE >= (2, 12) else []
-    config._config["cpp.march"] = _config_module._ConfigEntry(_config_module._Config(default=None), *name)
+    setting = _config_module._ConfigEntry(_config_module._Config(default=None), *name)
+    # A new table, since another thread may be going through the old one.
+    vars(config)["_config"] = config._config | {"cpp.march": setting}
     plain = cpp_builder._get_optimization_cflags
 
     def flags(*args: Any, **kwargs: Any) -> tuple[list[str], list[str]]:

@@ -95,12 +95,6 @@ class Compiler:
     def config(self) -> Any:
         return self._context.compiler_config
 
-    def never_traces(self, frame: Frame) -> bool:
-        return bool(dynamo_if_loaded.never_traces(frame))
-
-    def would_skip(self, frame: Frame, is_top: bool) -> bool:
-        return not (is_top or convert_frame.has_tensor_in_frame(frame)) or frame.f_code.co_name == "__setattr__"
-
     def unrecorded(self, frame: Frame, dynamo_args: Sequence[Any], is_top: bool) -> Verdict:
         """Returns Dynamo's own answer, under whatever stance is set."""
         code = frame.f_code
@@ -172,8 +166,13 @@ class Compiler:
         result.errors = [*builder.faults, *containment.errors]
         return result
 
-    def remember_skip(self, query: Query, cache: Cache) -> None:
-        cache.publish(frames.identify(query.frame).key, entry.for_untraced(query), {})
+
+def would_skip(frame: Frame, is_top: bool) -> bool:
+    return not (is_top or convert_frame.has_tensor_in_frame(frame)) or frame.f_code.co_name == "__setattr__"
+
+
+def remember_skip(query: Query, cache: Cache) -> None:
+    cache.publish(frames.identify(query.frame).key, entry.for_untraced(query), {})
 
 
 def _has_raised(watched: hooks.Trace) -> bool:

@@ -45,7 +45,7 @@ class _Revived(SharedState):
         # By id, since code objects compare by content.
         self.resumed: dict[int, Resumed] = {}
         # One code object serves every variant that resumes at the same place.
-        self.resume_code: dict[tuple[int, bytes], list[types.CodeType]] = {}
+        self.resume_code: dict[tuple[int, bytes], dict[int, Resumed]] = {}
 
 
 def as_resumed(code: types.CodeType) -> Resumed | None:
@@ -102,21 +102,19 @@ def _resume_code(stored: ResumeGlobal, frame: Frame, original: types.CodeType) -
     scope = frame.f_globals
     # Dynamo may trace this function later, and expects its own names for the modules that it uses.
     scope.update({alias: helpers.import_module(name) for alias, name in stored.imports.items()})
-    fresh = _revive(stored.code, original, {}, frame)
-    resumed = _Revived.get().resumed
-    known = _Revived.get().resume_code.setdefault((id(original), stored.code.marshalled), [])
+    fresh = Resumed(_revive(stored.code, original, {}, frame), original, stored.metadata)
+    known = _Revived.get().resume_code.setdefault((id(original), stored.code.marshalled), {})
 
-    def is_same(code: types.CodeType) -> bool:
+    def is_same(other: Resumed) -> bool:
         # Constants such as autocast's dtype are not in the marshalled code.
-        pairs = ((code.co_consts[index], fresh.co_consts[index]) for index in stored.code.constants)
-        return resumed[id(code)].metadata == stored.metadata and all(a is b or helpers.same(a, b) for a, b in pairs)
+        pairs = ((other.code.co_consts[index], fresh.code.co_consts[index]) for index in stored.code.constants)
+        return other.metadata == stored.metadata and all(a is b or helpers.same(a, b) for a, b in pairs)
 
-    code = next(filter(is_same, known), fresh)
-    if code is fresh:
-        # In this order, since another thread may be reading both.
-        resumed[id(fresh)] = Resumed(fresh, original, stored.metadata)
-        known.append(fresh)
-    return code
+    # A place is looked at and claimed in one step, so threads that load side by side agree on the code.
+    places = (known.setdefault(place, fresh) for place in itertools.count())
+    first = next(each for each in places if each is fresh or is_same(each))
+    note_resumed(first)
+    return first.code
 
 
 def _function_or_factory(code: types.CodeType, scope: dict[str, Any]) -> Any:

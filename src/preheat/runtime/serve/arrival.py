@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from preheat import lazy
+from preheat import lazy, process
 from preheat.compat import dynamo_if_loaded
 from preheat.compat.evaluator import Frame
 from preheat.replay import collector, frames
@@ -21,6 +21,16 @@ if TYPE_CHECKING:
     from preheat.record.compiler import Compiler
 
 
+@process.once
+def load_dynamo() -> None:
+    """Imports and prepares Dynamo, without waiting for the turn."""
+    with Turn.get().changing_torch(), collector.relaxed():
+        dynamo_if_loaded.load()
+        import preheat.record.compiler  # noqa: F401
+
+        dynamo_if_loaded.prepare_optimizers()
+
+
 class CompileOptions:
     """The arguments of one ``torch.compile``, and Dynamo set up with them."""
 
@@ -32,11 +42,11 @@ class CompileOptions:
     @lazy.attribute
     def compiler(self) -> Compiler:
         """Dynamo, set up with the arguments. Its first use imports Dynamo, and raises for bad arguments."""
-        with Turn.get().changing_torch(), collector.relaxed():
-            dynamo_if_loaded.load()
-            from preheat.record.compiler import Compiler
+        load_dynamo()
+        from preheat.record.compiler import Compiler
 
-            dynamo_if_loaded.prepare_optimizers()
+        # This patches Inductor's settings for a moment, which torch 2.11 would show to another thread's compile.
+        with Turn.get().taken(), collector.relaxed():
             return Compiler(self.arguments)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from preheat import settings
+from preheat.compat import dynamo_if_loaded
 from preheat.compat.evaluator import Verdict
 from preheat.counters import Outcome
 from preheat.errors import CacheMiss, PreheatError
@@ -20,7 +21,7 @@ from preheat.replay.lookup import Candidate, Explanation
 from preheat.runtime.observe import outermost
 from preheat.runtime.serve import faults, misses, search, variants
 from preheat.runtime.serve.answers import EAGER, NEVER_COMPILE, Answer, Hit, Miss, Ready, Skip
-from preheat.runtime.serve.arrival import Arrival
+from preheat.runtime.serve.arrival import Arrival, load_dynamo
 from preheat.runtime.serve.eager import prospects, skipping
 from preheat.runtime.serve.eager.follower import Follower
 from preheat.runtime.serve.turn import Turn
@@ -149,8 +150,10 @@ class Compile(Policy):
 
     def left_alone(self, arrival: Arrival, miss: Miss) -> Skip | None:
         """Asks Dynamo itself. If it never traces the frame's code, that is stored for the next process."""
-        compiler = arrival.options.compiler
-        if not compiler.never_traces(arrival.frame):
+        load_dynamo()
+        from preheat.record import compiler
+
+        if not dynamo_if_loaded.never_traces(arrival.frame):
             return NEVER_COMPILE if compiler.would_skip(arrival.frame, arrival.is_top) else None
         if arrival.cache is not None:
             try:
