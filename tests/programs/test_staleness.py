@@ -26,6 +26,8 @@ RIGHT_SINCE = {
     **since("2.12", "set_merged_into_a_dict"),
     **since("2.13", "nan_in_a_list", "storage_offset", "strided_view_under_another_name"),
 }
+# Only these releases of plain torch.compile answer differently from eager.
+WRONG_IN = {"docstring_of_a_function_in_an_enum": "2.15."}
 # Earlier versions of torch lack what these use.
 POSSIBLE_SINCE = since("2.12", "user_lowering")
 
@@ -33,7 +35,7 @@ POSSIBLE_SINCE = since("2.12", "user_lowering")
 def only_answers_are_compared(project, name, source):
     if torch.__version__ < POSSIBLE_SINCE.get(name, "0"):
         pytest.skip("this version of torch lacks what the program uses")
-    if torch.__version__ < RIGHT_SINCE.get(name, "0"):
+    if torch.__version__ < RIGHT_SINCE.get(name, "0") or torch.__version__.startswith(WRONG_IN.get(name, ())):
         pytest.skip("this version of torch.compile is wrong here itself")
     if is_earlier := torch.__version__ < TRACED_SO_SINCE.get(name, "0"):
         for version in (0, 0, 1):
